@@ -1,0 +1,1 @@
+"""The devices. Each turns a graph into something that runs."""

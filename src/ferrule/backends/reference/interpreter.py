@@ -1,0 +1,101 @@
+"""Runs a graph node by node, exactly as written: no pass and no fusion stands between it and the ops' meanings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.errors import FerruleError, LimitError, ShapeError
+from ferrule.ir import Graph, Node, Output, Parameter, Result, TensorType, Type, Undecided
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.node import ancestors, originating
+from ferrule.ir.sizes import Call, Size, Symbol
+from ferrule.ir.types import type_of
+from ferrule.ops.opaque import Control, Deferred, RegionRunner
+from ferrule.ops.sources import Constant
+
+Observer = Callable[[Output, Any], None]
+
+
+def interpret(graph: Graph, arguments: Sequence[Any], observe: Observer | None = None) -> list[Any]:
+    """The graph's outputs for its inputs, both in order. `observe` sees every value as it is computed."""
+    values = dict(zip(graph.inputs.values(), arguments, strict=True))
+    return _run(graph.nodes(), values, graph.output_values, observe)
+
+
+def _run(nodes: list[Node], values: dict[Output, Any], wanted: Sequence[Output], observe: Observer | None) -> list[Any]:
+    sizes: dict[Symbol, Size] = {}
+    memo: dict[Call, Size] = {}
+    for output, value in values.items():
+        bind_symbols(output.type, type_of(value), sizes)
+    last_reader: dict[Output, Node | None] = {source: node for node in nodes for source in node.sources}
+    last_reader.update(dict.fromkeys(wanted))
+    for node in nodes:
+        if isinstance(node.op, Parameter | Result):
+            continue
+        results = evaluate_node(node, [values[source] for source in node.sources], sizes, memo)
+        for output, result in zip(node.outputs, results, strict=True):
+            values[output] = result
+            if observe:
+                observe(output, result)
+        for source in node.sources:
+            if last_reader[source] is node:
+                values.pop(source, None)
+    return [values[output] for output in wanted]
+
+
+def evaluate_node(
+    node: Node,
+    arguments: Sequence[Any],
+    sizes: dict[Symbol, Any],
+    memo: dict[Call, Size] | None = None,
+    run_region: RegionRunner | None = None,
+) -> Sequence[Any]:
+    """One node's results. Sizes that it reveals are added to `sizes`."""
+    op = node.op
+    try:
+        op = op.with_sizes(sizes, memo)
+        if isinstance(op, Control):
+            regions = op.regions
+            results = op.drive(run_region or (lambda index, values: interpret(regions[index], values)), *arguments)
+        elif isinstance(op, Deferred):
+            results = _expand(node, op, arguments)
+        else:
+            op.infer(*map(type_of, arguments))  # Checks that passed on symbols are made again on numbers.
+            results = op.evaluate(*arguments)
+            results = results if isinstance(results, tuple) else (results,)
+    except FerruleError as error:
+        if node.origins and node.origins[0] in str(error):
+            raise
+        raise type(error)(f"{node}: {error}") from None
+    except MemoryError as error:
+        raise LimitError(f"{node} needs more memory than there is: {error}") from None
+    results = tuple(np.asarray(result) if isinstance(result, np.generic) else result for result in results)
+    if op.opaque:
+        for tensor, result in zip(node.tensors, results, strict=True):
+            check_promise(node, tensor.type, type_of(result))
+            bind_symbols(tensor.type, type_of(result), sizes)
+    return results
+
+
+def check_promise(node: Node, promised: Type, actual: Type) -> None:
+    """Later nodes were built on the promised type, so a result that breaks it must not reach them."""
+    if isinstance(promised, TensorType) and not (
+        isinstance(actual, TensorType)
+        and (promised.dtype, promised.rank) == (actual.dtype, actual.rank)
+        and all(not isinstance(a, int) or not b - a for a, b in zip(promised.shape, actual.shape, strict=True))
+    ):
+        raise ShapeError(f"{node} gave {actual} where the graph expects {promised}")
+
+
+def _expand(node: Node, op: Deferred, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    inputs = [Constant(a)() if isinstance(a, np.ndarray) else Parameter("", type_of(a))() for a in arguments]
+    try:
+        with originating(node.origins):
+            outputs = op.expand(*inputs)
+    except Undecided as error:
+        raise ShapeError(f"it does not apply to {', '.join(str(value.type) for value in inputs)}: {error}") from None
+    nodes = ancestors(output.node for output in outputs)
+    return tuple(_run(nodes, dict(zip(inputs, arguments, strict=True)), outputs, None))

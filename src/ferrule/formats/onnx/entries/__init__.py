@@ -1,0 +1,7 @@
+"""The importer's entries, a module for each family of ops. Importing this registers them all."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

@@ -1,0 +1,473 @@
+"""Symbolic sizes: integer polynomials over symbols and a few irreducible functions of other sizes.
+
+`==` compares how two sizes are written. To ask about their values use `same` or `<`, `<=`, `>`, `>=`: these answer
+from the algebra if they can, else from the active `Assumptions` (recording a guard), else raise `Undecided`.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from ferrule.errors import ShapeError
+
+
+class Undecided(Exception):
+    """A question about a size, rank or value has no answer until more is known about the inputs."""
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """An unknown whole number, zero or more. `serial` keeps apart symbols that only share a display name."""
+
+    name: str
+    serial: int = 0
+    # The node whose result reveals this size, so that ops which mention it are ordered after that node.
+    definers: list[Any] = field(default_factory=list, compare=False, repr=False)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Symbol, (self.name, self.serial)
+
+
+@dataclass(frozen=True)
+class Call:
+    """A function of sizes that the algebra cannot expand."""
+
+    function: str
+    arguments: tuple[Size, ...]
+
+    def __str__(self) -> str:
+        return f"{self.function}({', '.join(map(str, self.arguments))})"
+
+
+Atom: TypeAlias = Symbol | Call
+Monomial: TypeAlias = frozenset[tuple[Atom, int]]
+Terms: TypeAlias = dict[Monomial, int]
+_ONE: Monomial = frozenset()
+
+
+@dataclass(frozen=True, repr=False)
+class Expression:
+    """A size that is not a plain integer. Arithmetic gives an `int` again whenever the symbols cancel."""
+
+    terms: frozenset[tuple[Monomial, int]]
+
+    @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        atoms = [atom for monomial, _ in self.terms for atom, _ in monomial]
+        return frozenset().union(*([a] if isinstance(a, Symbol) else symbols_in(a.arguments) for a in atoms))
+
+    @cached_property
+    def atom(self) -> Atom | None:
+        """The one symbol or call that this is, if it is no more than that."""
+        if len(self.terms) == 1:
+            ((monomial, coefficient),) = self.terms
+            if coefficient == 1 and len(monomial) == 1:
+                ((atom, power),) = monomial
+                return atom if power == 1 else None
+        return None
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        low, high = 0.0, 0.0
+        for monomial, coefficient in self.terms:
+            term: tuple[float, float] = (coefficient, coefficient)
+            for atom, power in monomial:
+                for _ in range(power):
+                    corners = [a * b if a and b else 0 for a in term for b in _atom_bounds(atom)]
+                    term = min(corners), max(corners)
+            low, high = low + term[0], high + term[1]
+        return low, high
+
+    def __add__(self, other: Size) -> Size:
+        terms = dict(self.terms)
+        for monomial, coefficient in _terms(other).items():
+            terms[monomial] = terms.get(monomial, 0) + coefficient
+        return _size(terms)
+
+    def __mul__(self, other: Size) -> Size:
+        terms: Terms = {}
+        for right, b in _terms(other).items():
+            for left, a in self.terms:
+                powers = dict(left)
+                for atom, power in right:
+                    powers[atom] = powers.get(atom, 0) + power
+                monomial = frozenset(powers.items())
+                terms[monomial] = terms.get(monomial, 0) + a * b
+        return _size(terms)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return self + -other
+
+    def __rsub__(self, other: Size) -> Size:
+        return -self + other
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return self - self // other * other
+
+    def __rmod__(self, other: Size) -> Size:
+        return other - other // self * self
+
+    def __ge__(self, other: Size) -> bool:
+        return _is_natural(self - other)
+
+    def __le__(self, other: Size) -> bool:
+        return _is_natural(other - self)
+
+    def __gt__(self, other: Size) -> bool:
+        return not self <= other
+
+    def __lt__(self, other: Size) -> bool:
+        return not self >= other
+
+    def __bool__(self) -> bool:
+        return not same(self, 0)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Expression, (self.terms,)
+
+    def __repr__(self) -> str:
+        parts = []
+        for monomial, coefficient in self.terms:
+            factors = sorted(str(atom) for atom, power in monomial for _ in range(power))
+            scale = [str(abs(coefficient))] * (abs(coefficient) != 1 or not factors)
+            parts.append((not factors, coefficient < 0, "*".join(scale + factors)))
+        return "".join("+-"[negative] + text for _, negative, text in sorted(parts)).removeprefix("+")
+
+
+Size: TypeAlias = int | Expression
+Shape: TypeAlias = tuple[Size, ...]
+
+
+def _terms(size: Size) -> Terms:
+    return dict(size.terms) if isinstance(size, Expression) else {_ONE: size.__index__()}
+
+
+def _size(terms: Terms) -> Size:
+    kept = {monomial: coefficient for monomial, coefficient in terms.items() if coefficient}
+    return Expression(frozenset(kept.items())) if kept.keys() - {_ONE} else kept.get(_ONE, 0)
+
+
+def from_atom(atom: Atom) -> Expression:
+    return Expression(frozenset({(frozenset({(atom, 1)}), 1)}))
+
+
+def symbol(name: str) -> Expression:
+    """The size called `name`. Every use of one name means one size."""
+    return from_atom(Symbol(name))
+
+
+def fresh_symbol(name: str = "?") -> Expression:
+    """A size unrelated to any other, in this process or one that unpickles it."""
+    return from_atom(Symbol(name, int.from_bytes(os.urandom(8)) | 1))
+
+
+def as_symbol(size: Size) -> Symbol | None:
+    return size.atom if isinstance(size, Expression) and isinstance(size.atom, Symbol) else None
+
+
+def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
+    return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expression)))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    total: Size = 1
+    for size in sizes:
+        total = total * size
+    return total
+
+
+def bounds(size: Size) -> tuple[float, float]:
+    """An interval that holds the size whatever its symbols are."""
+    return size.bounds if isinstance(size, Expression) else (size, size)
+
+
+def _atom_bounds(atom: Atom) -> tuple[float, float]:
+    if isinstance(atom, Symbol):
+        return 0, math.inf
+    lows, highs = zip(*map(bounds, atom.arguments), strict=True)
+    match atom.function:
+        case "min":
+            return min(lows), min(highs)
+        case "max":
+            return max(lows), max(highs)
+        case "if_zero":
+            return min(lows[1:]), max(highs[1:])
+        case "floor_divide" if min(lows) < 0:
+            return -math.inf, math.inf
+    return 0, max(highs)
+
+
+def substitute(size: Size, values: Mapping[Symbol, Size], memo: dict[Call, Size] | None = None) -> Size:
+    """`size` with symbols replaced. Those missing from `values` stay. `memo` shares work between calls."""
+    if not isinstance(size, Expression):
+        return size
+    memo = {} if memo is None else memo
+    total: Size = 0
+    for monomial, coefficient in size.terms:
+        term: Size = coefficient
+        for atom, power in monomial:
+            if isinstance(atom, Symbol):
+                value = values[atom] if atom in values else from_atom(atom)
+            elif atom in memo:
+                value = memo[atom]
+            else:
+                arguments = [substitute(argument, values, memo) for argument in atom.arguments]
+                value = memo[atom] = _FUNCTIONS[atom.function](*arguments)
+            for _ in range(power):
+                term = term * value
+        total = total + term
+    return total
+
+
+# Questions
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A fact that compiled code relies on: `size == 0` (or `size >= 0` if not `is_equality`) has this `answer`."""
+
+    size: Size
+    is_equality: bool
+    answer: bool
+
+    def holds(self, values: Mapping[Symbol, int]) -> bool:
+        value = substitute(self.size, values)
+        return (value == 0 if self.is_equality else value >= 0) == self.answer
+
+
+@dataclass
+class Assumptions:
+    """Example values for symbols, and every answer that was given from them."""
+
+    examples: dict[Symbol, int]
+    guards: dict[Guard, None] = field(default_factory=dict)
+
+
+_assumptions: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
+
+
+@contextmanager
+def assuming(assumptions: Assumptions | None) -> Iterator[None]:
+    token = _assumptions.set(assumptions)
+    try:
+        yield
+    finally:
+        _assumptions.reset(token)
+
+
+def example(size: Size) -> int:
+    """A typical value of `size`. It records no guard, so it may steer speed but never meaning."""
+    if not isinstance(size, Expression):
+        return size
+    assumptions = _assumptions.get()
+    if assumptions is None or not size.symbols <= assumptions.examples.keys():
+        raise Undecided(f"the size {size} is not known yet")
+    value = substitute(size, assumptions.examples)
+    assert isinstance(value, int)
+    return value
+
+
+def _ask(size: Size, is_equality: bool) -> bool:
+    answer = example(size) == 0 if is_equality else example(size) >= 0
+    assumptions = _assumptions.get()
+    assert assumptions is not None
+    assumptions.guards[Guard(size, is_equality, answer)] = None
+    return answer
+
+
+def _is_natural(size: Size) -> bool:
+    low, high = bounds(size)
+    return low >= 0 or (high >= 0 and _ask(size, is_equality=False))
+
+
+def same(a: Size, b: Size) -> bool:
+    """Whether two sizes have the same value."""
+    if a == b:
+        return True
+    low, high = bounds(difference := a - b)
+    return low <= 0 <= high and _ask(difference, is_equality=True)
+
+
+def may_be_same(a: Size, b: Size) -> bool:
+    """For checks in type rules: what cannot be decided passes now, and is checked again once sizes are known."""
+    try:
+        return same(a, b)
+    except Undecided:
+        return True
+
+
+def may_be_natural(size: Size) -> bool:
+    try:
+        return size >= 0
+    except Undecided:
+        return True
+
+
+def fixed(size: Size) -> int:
+    """The size as an integer, at the price of a guard that it keeps this value."""
+    same(size, value := example(size))
+    return value
+
+
+# Functions
+
+
+def floor_divide(a: Size, b: Size) -> Size:
+    if b == 0:
+        raise ShapeError(f"the size {a} is divided by zero")
+    if not isinstance(a, Expression) and not isinstance(b, Expression):
+        return a // b
+    if isinstance(b, Expression):
+        if not may_be_natural(b * b - 1):
+            raise ShapeError(f"the size {a} is divided by {b}, which is zero")
+        quotient = exact_quotient(a, b)
+        return from_atom(Call("floor_divide", (a, b))) if quotient is None else quotient
+    if b < 0:
+        return floor_divide(-a, -b)
+    # Whole multiples of b leave the call, so that equal sizes are more often written alike.
+    whole = _size({monomial: coefficient // b for monomial, coefficient in _terms(a).items()})
+    rest = a - whole * b
+    if not isinstance(rest, Expression):
+        return whole
+    common = math.gcd(b, *(coefficient for monomial, coefficient in rest.terms if monomial))
+    rest, b = _size({monomial: coefficient // common for monomial, coefficient in rest.terms}), b // common
+    offset = _terms(rest).get(_ONE, 0)
+    inner = rest - offset
+    if isinstance(inner, Expression) and isinstance(inner.atom, Call) and inner.atom.function == "floor_divide":
+        numerator, divisor = inner.atom.arguments
+        if isinstance(divisor, int):
+            return whole + floor_divide(numerator + offset * divisor, divisor * b)
+    return whole + from_atom(Call("floor_divide", (rest, b)))
+
+
+def exact_quotient(a: Size, b: Size) -> Size | None:
+    """`a / b` if the algebra shows that it is whole."""
+    if b == 0:
+        return None
+    divisor = _terms(b)
+    atoms = list({atom for monomial in (*divisor, *_terms(a)) for atom, _ in monomial})
+
+    def order(monomial: Monomial) -> list[int]:
+        powers = dict(monomial)
+        return [powers.get(atom, 0) for atom in atoms]
+
+    leading = max(divisor, key=order)
+    quotient: Size = 0
+    while a != 0:
+        terms = _terms(a)
+        top = max(terms, key=order)
+        powers = [p - q for p, q in zip(order(top), order(leading), strict=True)]
+        if min(powers, default=0) < 0 or terms[top] % divisor[leading]:
+            return None
+        monomial = frozenset((atom, power) for atom, power in zip(atoms, powers, strict=True) if power)
+        step = _size({monomial: terms[top] // divisor[leading]})
+        quotient, a = quotient + step, a - step * b
+    return quotient
+
+
+def ceil_divide(a: Size, b: Size) -> Size:
+    """For positive `b`."""
+    return (a + b - 1) // b
+
+
+def _flat_call(function: str, *sizes: Size) -> Expression:
+    """A call of a function that ignores order, repeats and nesting."""
+    arguments: set[Size] = set()
+    for size in sizes:
+        atom = size.atom if isinstance(size, Expression) else None
+        arguments.update(atom.arguments if isinstance(atom, Call) and atom.function == function else [size])
+    return from_atom(Call(function, tuple(sorted(arguments, key=hash))))
+
+
+# No real axis is this long: exporters write such numbers to mean "to the end".
+_ENDLESS = 2**62
+
+
+def smaller(a: Size, b: Size) -> Size:
+    if isinstance(a, Expression) != isinstance(b, Expression):
+        number, other = (b, a) if isinstance(a, Expression) else (a, b)
+        if number >= _ENDLESS or number <= -_ENDLESS:
+            return other if number > 0 else number
+    try:
+        return a if bounds(b - a)[0] >= 0 else b if b <= a else a
+    except Undecided:
+        return _flat_call("min", a, b)
+
+
+def larger(a: Size, b: Size) -> Size:
+    least = smaller(a, b)
+    return b if least == a else a if least == b else _flat_call("max", a, b)
+
+
+def if_zero(test: Size, then: Size, otherwise: Size) -> Size:
+    if then == otherwise:
+        return then
+    try:
+        return then if same(test, 0) else otherwise
+    except Undecided:
+        return from_atom(Call("if_zero", (test, then, otherwise)))
+
+
+def broadcast_size(a: Size, b: Size) -> Size:
+    """The size that NumPy's broadcasting makes of two."""
+    if a == b or b == 1:
+        return a
+    if a == 1:
+        return b
+    try:
+        if same(a, b):
+            return b if isinstance(b, int) else a
+        if same(a, 1):
+            return b
+        if same(b, 1):
+            return a
+    except Undecided:
+        return a if isinstance(a, int) else b if isinstance(b, int) else _flat_call("broadcast", a, b)
+    raise ShapeError(f"sizes {describe(a)} and {describe(b)} do not broadcast")
+
+
+def describe(size: Size) -> str:
+    """The size for a message: its present value if there is one."""
+    try:
+        return str(example(size))
+    except Undecided:
+        return str(size)
+
+
+def _folded(function: Callable[[Size, Size], Size]) -> Callable[..., Size]:
+    def fold(first: Size, *others: Size) -> Size:
+        for other in others:
+            first = function(first, other)
+        return first
+
+    return fold
+
+
+_FUNCTIONS: dict[str, Callable[..., Size]] = {
+    "floor_divide": floor_divide,
+    "min": _folded(smaller),
+    "max": _folded(larger),
+    "broadcast": _folded(broadcast_size),
+    "if_zero": if_zero,
+}

@@ -1,0 +1,63 @@
+"""Functions whose result has a size that depends on the values of a tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from ferrule.ir import Node, Output, Type, Undecided
+from ferrule.ir.sizes import fixed, product
+from ferrule.ir.types import BOOL, INT64, open_type
+from ferrule.ops.elementwise import cast, maximum, where
+from ferrule.ops.indexing import scatter
+from ferrule.ops.known import known_sizes
+from ferrule.ops.movement import full, narrow, reshape
+from ferrule.ops.opaque import Deferred
+from ferrule.ops.reduction import cumulative, reduce_sum
+from ferrule.ops.sources import iota
+
+
+def when_known(
+    label: str,
+    expand: Callable[..., Sequence[Output]],
+    inputs: Sequence[Output],
+    types: Sequence[Type],
+    deciding: Sequence[int],
+) -> list[Output]:
+    """`expand(*inputs)` now if it can be decided, else a node that waits for the values of the `deciding` inputs."""
+    try:
+        return list(expand(*inputs))
+    except Undecided:
+        return Node(Deferred(tuple(types), label, expand, tuple(deciding)), inputs).outputs
+
+
+def _count_up(count: Output) -> list[Output]:
+    return [iota(known_sizes(count)[0])]
+
+
+def count_up(count: Output) -> Output:
+    """0, 1, ..., count - 1 for an integer scalar. A changing count is a run-time size, and costs no compilation."""
+    return when_known("CountUp", _count_up, [maximum(cast(count, INT64), 0)], [open_type(INT64, 1)], [0])[0]
+
+
+def _reshape_to(x: Output, shape: Output) -> list[Output]:
+    return [reshape(x, known_sizes(shape))]
+
+
+def reshape_to(x: Output, shape: Output) -> Output:
+    """Reshape to the sizes in an integer vector."""
+    return when_known("Reshape", _reshape_to, [x, shape], [open_type(x.dtype, fixed(shape.shape[0]))], [1])[0]
+
+
+def _first(x: Output, count: Output) -> list[Output]:
+    return [narrow(x, 0, 0, known_sizes(count)[0])]
+
+
+def true_positions(mask: Output) -> Output:
+    """The row-major positions of the elements that are not zero, as a vector."""
+    total = product(mask.shape)
+    chosen = cast(reshape(mask, [total]), BOOL)
+    ones = cast(chosen, INT64)
+    # Every element that is not chosen lands in one spare place at the end.
+    places = where(chosen, cumulative("add", ones, 0) - 1, total)
+    packed = scatter(full([total + 1], 0, INT64), [places], iota(total))
+    return when_known("NonZero", _first, [packed, reduce_sum(ones)], [open_type(INT64, 1)], [1])[0]

@@ -1,0 +1,253 @@
+"""Functions of single elements, broadcast as in NumPy, and changes of element type."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from ferrule.errors import DivisionError, ShapeError
+from ferrule.ir import Array, DType, Op, Output, TensorType
+from ferrule.ir.sizes import Expression
+from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, STRING, highest, is_float, is_integer, lowest
+from ferrule.ops.checks import broadcast_shapes, common_dtype, require
+from ferrule.ops.sources import constant, size_tensor
+
+
+@dataclass(frozen=True)
+class Function:
+    """One row of the table. `kinds` holds b, i, f or s for each kind of element that it accepts."""
+
+    arity: int
+    kinds: str
+    evaluate: Callable[..., Any]
+    compares: bool = False
+    commutative: bool = False
+
+
+def _checked_divisor(a: Array, b: Array) -> Array:
+    if b.dtype.kind in "iu" and a.size and not b.all():
+        raise DivisionError("an integer was divided by zero")
+    return b
+
+
+def _divide(a: Array, b: Array) -> Array:
+    """Integers round toward zero."""
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, _checked_divisor(a, b))) // b
+
+
+def _power(a: Array, b: Array) -> Array:
+    if a.dtype.kind != "i":
+        return np.power(a, b)
+    reciprocal = np.where(np.abs(a) == 1, np.where(b & 1, a, 1), 0)
+    return np.where(b < 0, reciprocal, np.power(a, np.maximum(b, 0)))
+
+
+def _erf(x: Array) -> Array:
+    return np.fromiter(map(math.erf, x.ravel().tolist()), np.float64, x.size).reshape(x.shape)
+
+
+_FLOAT_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round": np.rint,
+    "sqrt": np.sqrt,
+    "exp": np.exp,
+    "expm1": np.expm1,
+    "log": np.log,
+    "log1p": np.log1p,
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x.astype(np.float64))),
+    "erf": _erf,
+    **{name: getattr(np, name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+    **{"a" + name: getattr(np, "arc" + name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
+}
+
+FUNCTIONS: dict[str, Function] = {
+    **{name: Function(1, "f", evaluate) for name, evaluate in _FLOAT_FUNCTIONS.items()},
+    "negative": Function(1, "if", np.negative),
+    "absolute": Function(1, "if", np.abs),
+    "sign": Function(1, "if", np.sign),
+    "add": Function(2, "if", np.add, commutative=True),
+    "subtract": Function(2, "if", np.subtract),
+    "multiply": Function(2, "if", np.multiply, commutative=True),
+    "divide": Function(2, "if", _divide),
+    "remainder": Function(2, "if", lambda a, b: np.fmod(a, _checked_divisor(a, b))),  # The sign of the dividend.
+    "modulo": Function(2, "if", lambda a, b: np.mod(a, _checked_divisor(a, b))),  # The sign of the divisor.
+    "power": Function(2, "if", _power),
+    "maximum": Function(2, "bif", np.maximum, commutative=True),  # NaN wins, as in IEEE 754's maximum.
+    "minimum": Function(2, "bif", np.minimum, commutative=True),
+    "equal": Function(2, "bifs", np.equal, compares=True, commutative=True),
+    "less": Function(2, "if", np.less, compares=True),
+    "less_equal": Function(2, "if", np.less_equal, compares=True),
+    "bitwise_not": Function(1, "bi", np.invert),
+    "bitwise_and": Function(2, "bi", np.bitwise_and, commutative=True),
+    "bitwise_or": Function(2, "bi", np.bitwise_or, commutative=True),
+    "bitwise_xor": Function(2, "bi", np.bitwise_xor, commutative=True),
+    "shift_left": Function(2, "i", np.left_shift),  # A count outside the width shifts every bit out.
+    "shift_right": Function(2, "i", np.right_shift),
+    "where": Function(3, "bifs", np.where),
+}
+
+
+def widened(x: Array) -> Array:
+    """Short floats as float32 and short integers as int32, which NumPy can compute with."""
+    if is_float(x.dtype) and x.dtype.itemsize < 4:
+        return x.astype(np.float32)
+    return x.astype(np.int32) if x.dtype.kind == "V" else x
+
+
+@dataclass(frozen=True)
+class Elementwise(Op):
+    """A function from the table, applied at every position."""
+
+    function: str
+
+    @property
+    def name(self) -> str:
+        return self.function.title().replace("_", "")
+
+    @property
+    def commutative(self) -> bool:
+        return FUNCTIONS[self.function].commutative
+
+    def infer(self, *types: TensorType) -> TensorType:
+        row = FUNCTIONS[self.function]
+        require(len(types) == row.arity, f"it takes {row.arity} inputs, not {len(types)}")
+        selects = self.function == "where"
+        require(not selects or types[0].dtype == BOOL, "the condition must be boolean")
+        dtype = common_dtype(*types[selects:])
+        kind = "b" if dtype == BOOL else "s" if dtype == STRING else "i" if is_integer(dtype) else "f"
+        if kind not in row.kinds:
+            raise ShapeError(f"it is not defined on {dtype.name}; cast the input first")
+        return TensorType(BOOL if row.compares else dtype, broadcast_shapes(*(type.shape for type in types)))
+
+    def evaluate(self, *values: Array) -> Array:
+        row = FUNCTIONS[self.function]
+        with np.errstate(all="ignore"):
+            return np.asarray(row.evaluate(*map(widened, values))).astype(
+                BOOL if row.compares else values[-1].dtype, copy=False
+            )
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Convert numbers. Floats round to nearest, ties to even; narrower integers keep their low bits.
+
+    A float becomes an integer by dropping its fraction. Beyond the range of int32 or a wider target it saturates,
+    and NaN gives 0; narrower targets keep the low bits of that int32.
+    """
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(STRING not in (x.dtype, self.dtype), "strings are not numbers")
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        with np.errstate(all="ignore"):
+            x = widened(x)
+            if x.dtype.kind == "f" and is_integer(self.dtype):
+                wide = self.dtype if self.dtype.itemsize >= 4 else np.dtype(np.int32)
+                low, high = wide.type(lowest(wide)), wide.type(highest(wide))
+                x = np.nan_to_num(x.astype(np.float64))
+                x = np.where(x >= float(high), high, np.where(x <= float(low), low, x.astype(wide)))
+            elif self.dtype.kind == "V" and is_float(self.dtype):
+                x = x.astype(np.float32, copy=False)
+            return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Op):
+    """The same bits read as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        require(x.dtype.itemsize == self.dtype.itemsize, f"{self.dtype.name} has another width")
+        require(STRING not in (x.dtype, self.dtype), "strings have no bits")
+        return TensorType(self.dtype, x.shape)
+
+    def evaluate(self, x: Array) -> Array:
+        return x.view(np.uint8) != 0 if self.dtype == BOOL else x.view(self.dtype)
+
+
+def cast(x: Output, dtype: DTypeLike) -> Output:
+    return x if x.dtype == np.dtype(dtype) else Cast(np.dtype(dtype))(x)
+
+
+def bitcast(x: Output, dtype: DTypeLike) -> Output:
+    return x if x.dtype == np.dtype(dtype) else Bitcast(np.dtype(dtype))(x)
+
+
+def at_least_float32(x: Output) -> Output:
+    """For sums and other steps that a short float would spoil."""
+    return cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
+
+
+def as_value(value: Any, dtype: DType | None) -> Output:
+    """A graph value for a number, array or size, in the element type of the value that it is combined with."""
+    if isinstance(value, Output):
+        return value
+    if isinstance(value, Expression):
+        return size_tensor(value) if dtype is None else cast(size_tensor(value), dtype)
+    if dtype is not None and not is_float(dtype) and np.asarray(value).dtype.kind == "f" and np.any(np.mod(value, 1)):
+        raise ShapeError(f"{value} is not whole, but is combined with {dtype.name}; cast the tensor to a float first")
+    return constant(value, dtype)
+
+
+def as_values(*operands: Any) -> list[Output]:
+    dtype = next((operand.dtype for operand in operands if isinstance(operand, Output)), None)
+    return [as_value(operand, dtype) for operand in operands]
+
+
+def _unary(function: str) -> Callable[[Output], Output]:
+    return Elementwise(function).__call__
+
+
+def _binary(function: str) -> Callable[[Any, Any], Output]:
+    op = Elementwise(function)
+    return lambda a, b: op(*as_values(a, b))
+
+
+negative, absolute, sign, bitwise_not = map(_unary, ["negative", "absolute", "sign", "bitwise_not"])
+floor, ceil, round, sqrt = map(_unary, ["floor", "ceil", "round", "sqrt"])
+exp, expm1, log, log1p, sigmoid, erf = map(_unary, ["exp", "expm1", "log", "log1p", "sigmoid", "erf"])
+sin, cos, tan, sinh, cosh, tanh = map(_unary, ["sin", "cos", "tan", "sinh", "cosh", "tanh"])
+asin, acos, atan, asinh, acosh, atanh = map(_unary, ["asin", "acos", "atan", "asinh", "acosh", "atanh"])
+add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
+remainder, modulo, power, maximum, minimum = map(_binary, ["remainder", "modulo", "power", "maximum", "minimum"])
+equal, less, less_equal = map(_binary, ["equal", "less", "less_equal"])
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
+shift_left, shift_right = map(_binary, ["shift_left", "shift_right"])
+
+
+def where(condition: Output, then: Any, otherwise: Any) -> Output:
+    return Elementwise("where")(condition, *as_values(then, otherwise))
+
+
+def greater(a: Any, b: Any) -> Output:
+    return less(b, a)
+
+
+def greater_equal(a: Any, b: Any) -> Output:
+    return less_equal(b, a)
+
+
+def not_equal(a: Any, b: Any) -> Output:
+    return ~equal(a, b)
+
+
+def is_nan(x: Output) -> Output:
+    return not_equal(x, x)
+
+
+def clip(x: Output, low: Any, high: Any) -> Output:
+    return minimum(maximum(x, low), high)
+
+
+def relu(x: Output) -> Output:
+    return maximum(x, 0)
