@@ -1,7 +1,25 @@
 """A neural-network compiler in pure Python."""
 
-from ferrule import ops
-from ferrule.ir import Graph, parameter
+from ferrule import errors, ops
+from ferrule.api import compile, load
+from ferrule.compiler import Program
+from ferrule.errors import FerruleError
+from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
 from ferrule.version import __version__
 
-__all__ = ["Graph", "__version__", "ops", "parameter"]
+__all__ = [
+    "Dimension",
+    "FerruleError",
+    "Graph",
+    "Input",
+    "Node",
+    "Output",
+    "PartialShape",
+    "Program",
+    "__version__",
+    "compile",
+    "errors",
+    "load",
+    "ops",
+    "parameter",
+]

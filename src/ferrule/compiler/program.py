@@ -1,0 +1,204 @@
+"""A graph made ready to run on one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.device import Device
+from ferrule.backends.reference import interpret
+from ferrule.compiler.feeds import as_argument, check_shapes, missing_inputs, unknown_name
+from ferrule.compiler.stage import Stage, StopTest, Workshop, copied
+from ferrule.errors import FeedError, GraphError, LimitError, UnsupportedError
+from ferrule.ir import Graph, Output, TensorType
+from ferrule.ir.sizes import as_symbol
+from ferrule.ops.sources import Constant
+
+DEVICES = ("cpu", "reference")
+# Stand-ins for a size that `shapes` leaves open, tried in turn until the model accepts one.
+EXAMPLE_SIZES = (64, 256, 2)
+
+Shapes = Mapping[str, Sequence[int | str]]
+
+
+@dataclass(frozen=True)
+class Options:
+    device: str = "cpu"
+    threads: int | None = None
+    precision: str = "full"
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise UnsupportedError(f"there is no device {self.device!r}; choose from {', '.join(DEVICES)}")
+        if self.precision != "full":
+            raise UnsupportedError(f"precision={self.precision!r} is not available on this device; use 'full'")
+        if self.threads is not None and (not isinstance(self.threads, int | np.integer) or self.threads < 1):
+            raise UnsupportedError(f"threads={self.threads!r} is not possible; give 1 or more, or None for every core")
+
+    def open_device(self) -> Device:
+        from ferrule.backends.cpu import Cpu  # Here, so that importing ferrule does not load LLVM.
+
+        return Cpu(self.threads)
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How to run when a certain set of inputs is fed: what each must be, and what takes them."""
+
+    inputs: list[tuple[str, Any, Any]]
+    run: Callable[[Sequence[Any], StopTest], list[Any]]
+    stage: Stage | None
+
+
+class Program:
+    """Made by `ferrule.compile`. Machine code is generated on the first run, and again only as new sizes need it.
+
+    Any number of threads may run one program at once. It survives `fork`, and pickles as its graph and options.
+    """
+
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self._graph, self._options = graph, options
+        self._output_names = graph.output_names
+        self._workshop = None if options.device == "reference" else Workshop(options.open_device())
+        self._routes: dict[tuple[str, ...], _Route] = {}
+        self._routes_by_set: dict[frozenset[str], _Route] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, (self._graph, self._options)
+
+    @property
+    def host_ops(self) -> list[str]:
+        """The nodes that run in NumPy and not in generated code, among what has been compiled so far."""
+        return list(self._workshop.host_ops) if self._workshop else []
+
+    @property
+    def compilations(self) -> int:
+        """How many times machine code has been built: once for each variant of each stage."""
+        return self._workshop.compilations if self._workshop else 0
+
+    def run(self, feeds: Mapping[str, Any], should_stop: StopTest = None) -> dict[str, Any]:
+        """New arrays by output name. `should_stop` is polled between stages and trips of a loop."""
+        route = self._route(feeds)
+        arguments = []
+        for name, type, dtype in route.inputs:
+            value = feeds[name]
+            ready = value.__class__ is np.ndarray and value.dtype is dtype
+            if not (ready and (flags := value.flags).c_contiguous and flags.aligned):
+                value = as_argument(name, type, value)
+            arguments.append(value)
+        try:
+            return dict(zip(self._output_names, route.run(arguments, should_stop), strict=True))
+        except LimitError:
+            raise
+        except MemoryError as error:
+            raise LimitError(f"the run needs more memory than there is; check the inputs' sizes. {error}") from None
+
+    def _route(self, feeds: Mapping[str, Any]) -> _Route:
+        if feeds.__class__ is not dict and not isinstance(feeds, Mapping):
+            raise FeedError(f"feeds must be a dict of arrays by input name, not {type(feeds).__name__}")
+        route = self._routes.get(names := tuple(feeds))
+        if route is None:
+            route = self._routes_by_set.get(frozenset(names)) or self._new_route(names)
+            self._routes[names] = route = self._routes_by_set.setdefault(frozenset(names), route)
+        return route
+
+    def _new_route(self, names: Sequence[str]) -> _Route:
+        graph = self._graph
+        for name in names:
+            if name not in graph.inputs:
+                raise unknown_name("input", name, graph.inputs)
+        absent = {name: value for name, value in graph.inputs.items() if name not in names}
+        defaults = {name: getattr(value.op, "default", None) for name, value in absent.items()}
+        optional = [name for name, value in absent.items() if getattr(value.type, "kind", None) == "optional"]
+        if missing := [name for name in absent if defaults[name] is None and name not in optional]:
+            raise missing_inputs(missing)
+        if stored := {name: default for name, default in defaults.items() if default is not None}:
+            graph = _with_constants(graph, stored)
+        fed = [(name, value.type) for name, value in graph.inputs.items() if name not in optional]
+        inputs = [(name, type, type.dtype if isinstance(type, TensorType) else None) for name, type in fed]
+        stage = None
+        run: Callable[[Sequence[Any], StopTest], list[Any]] = partial(_interpret, graph)
+        if self._workshop is not None:
+            stage = Stage.of(self._workshop, graph)
+            stage.check, run = partial(check_shapes, graph.inputs), stage.run
+        if optional:
+            run = partial(_with_empty_optionals, run, [name in optional for name in graph.inputs])
+        return _Route(inputs, run, None if optional else stage)
+
+    def _prepare(self, shapes: Shapes) -> None:
+        """Compile the first stage for these shapes without running it."""
+        for name in shapes:
+            if name not in self._graph.inputs:
+                raise unknown_name("input", name, self._graph.inputs)
+        wanted: dict[str, Sequence[Any]] = {}
+        for name, value in self._graph.inputs.items():
+            if name in shapes or getattr(value.op, "default", None) is None:
+                if name not in shapes and not value.partial_shape.is_static:
+                    raise FeedError(f"input {name!r} is {value.type}, so `shapes` must give its shape too")
+                wanted[name] = shapes.get(name) or (() if name in shapes else value.shape)
+        stage = self._route(wanted).stage
+        if stage is None:
+            return
+        for value, shape in zip(stage.inputs, (wanted[name] for name, _, _ in self._route(wanted).inputs), strict=True):
+            if isinstance(value.type, TensorType):
+                symbols = [
+                    as_symbol(size) for size, given in zip(value.shape, shape, strict=False) if type(given) is str
+                ]
+                stage.varying.update(filter(None, symbols))
+        for size in EXAMPLE_SIZES:
+            arguments = [
+                np.broadcast_to(np.ones((), type.dtype), [size if isinstance(n, str) else n for n in wanted[name]])
+                for name, type, _ in self._route(wanted).inputs
+            ]
+            try:
+                stage.binding(arguments)
+                return
+            except GraphError:
+                # A stand-in for a setting's value proves nothing about the model, so that waits for the first run.
+                if stage.pinned:
+                    return
+                if size == EXAMPLE_SIZES[-1]:
+                    raise
+
+
+def _interpret(graph: Graph, arguments: Sequence[Any], should_stop: StopTest) -> list[Any]:
+    check_shapes(graph.inputs, arguments)
+    return [copied(value) for value in interpret(graph, arguments)]
+
+
+def _with_empty_optionals(
+    run: Callable[[Sequence[Any], StopTest], list[Any]], empty: list[bool], arguments: Sequence[Any], stop: StopTest
+) -> list[Any]:
+    given = iter(arguments)
+    return run([None if is_empty else next(given) for is_empty in empty], stop)
+
+
+def _with_constants(graph: Graph, stored: Mapping[str, Any]) -> Graph:
+    graph = graph.copy()
+    for name, array in stored.items():
+        constant: Output = Constant(array)()
+        value = graph.inputs.pop(name)
+        if value.type == constant.type:
+            for consumer in value.consumers:
+                consumer.node.connect(consumer.index, constant)
+        else:
+            value.replace(constant)
+    return graph
+
+
+def with_outputs(graph: Graph, names: Sequence[str] | None) -> Graph:
+    """A private copy of `graph`, whose outputs are the named values if any are named."""
+    if not isinstance(graph, Graph):
+        raise GraphError(f"compile takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
+    graph = graph.copy()
+    if names is None:
+        return graph
+    values = graph.values()
+    for name in (names := [names] if isinstance(names, str) else list(names)):
+        if name not in values:
+            raise unknown_name("value", name, values)
+    return Graph(graph.inputs.values(), {name: values[name] for name in names}, graph.name, graph.metadata)

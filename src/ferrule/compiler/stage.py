@@ -1,0 +1,295 @@
+"""The pipeline. A stage takes some nodes and, for the inputs that it meets, compiles as far as it can see.
+
+    observe the inputs -> specialise -> partition -> have the device build its part
+
+Each result is a variant. A variant runs its native code, then its host ops, and hands what is left to a new stage.
+"""
+
+from __future__ import annotations
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.device import Call, Device, Executable
+from ferrule.backends.reference.interpreter import evaluate_node
+from ferrule.compiler.partition import partition
+from ferrule.compiler.signature import Observation, Signature, generalize
+from ferrule.compiler.specialize import NeedsInputValues, Specializer
+from ferrule.errors import RunError, ShapeError
+from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, TensorType, Type
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.node import ancestors
+from ferrule.ir.sizes import Size, Symbol, assuming, substitute
+from ferrule.ir.types import INT32, INT64, STRING, type_of
+from ferrule.ops.elementwise import cast
+from ferrule.ops.known import SMALL, known
+from ferrule.ops.opaque import Control
+from ferrule.ops.sources import Constant, size_tensor
+
+MAX_VARIANTS = 32
+MAX_BINDINGS = 64
+
+StopTest = Callable[[], bool] | None
+
+# One thread compiles at a time, and none while the process forks: the child could not finish its work.
+_compiling = threading.RLock()
+
+
+def _reset_lock() -> None:
+    global _compiling
+    _compiling = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _compiling.acquire(), after_in_parent=lambda: _compiling.release(), after_in_child=_reset_lock
+    )
+
+
+@dataclass
+class Workshop:
+    """What all stages of one program share."""
+
+    device: Device
+    compilations: int = 0
+    host_ops: dict[str, None] = field(default_factory=dict)
+
+
+@dataclass
+class Variant:
+    """Values are numbered: the stage's inputs, `constants`, the device's results, then the host's."""
+
+    signature: Signature
+    constants: list[Any]
+    executable: Executable | None
+    device_inputs: list[int]
+    host_steps: list[tuple[Node, list[int], list[Stage]]]
+    handed_on: list[int]
+    # Those of `handed_on` that somebody else also holds, so that a caller must get a copy.
+    shared: list[int]
+    following: Stage | None
+
+
+Binding = tuple[Variant, dict[Symbol, int], Call | None]
+
+
+class Stage:
+    def __init__(
+        self,
+        workshop: Workshop,
+        nodes: list[Node],
+        inputs: Sequence[Output],
+        results: Sequence[Output],
+        inherited: Sequence[Symbol] = (),
+        varying: Collection[Symbol] = (),
+    ) -> None:
+        """`inherited` symbols get their values from the stage before. Those in `varying` are never specialised."""
+        self.workshop, self.nodes, self.inputs, self.results = workshop, nodes, list(inputs), list(results)
+        self.inherited, self.varying = list(inherited), set(varying)
+        # The inputs whose elements, and not only shapes, a variant is compiled for.
+        self.pinned: tuple[int, ...] = ()
+        self.variants: list[Variant] = []
+        self.history: list[Observation] = []
+        self.bindings: dict[Hashable, Binding] = {}
+        self.check: Callable[[Sequence[Any]], None] | None = None
+
+    @staticmethod
+    def of(workshop: Workshop, graph: Graph) -> Stage:
+        return Stage(workshop, graph.nodes(), list(graph.inputs.values()), graph.output_values)
+
+    def run(self, arguments: Sequence[Any], should_stop: StopTest = None) -> list[Any]:
+        """Arrays among `arguments` must be row-major and aligned."""
+        stage, inherited = self, ()
+        while True:
+            if should_stop is not None and should_stop():
+                raise RunError("the run was asked to stop")
+            variant, sizes, call = stage.binding(arguments, inherited)
+            values = [*arguments, *variant.constants]
+            if call is not None:
+                values += call([values[index] for index in variant.device_inputs])
+            if variant.host_steps:
+                sizes = dict(sizes)
+                for node, sources, regions in variant.host_steps:
+                    run_region = partial(_run_region, regions, should_stop)
+                    results = evaluate_node(node, [values[index] for index in sources], sizes, None, run_region)
+                    values += map(row_major, results)
+            handed_on = [values[index] for index in variant.handed_on]
+            if variant.following is None:
+                for position in variant.shared:
+                    handed_on[position] = copied(handed_on[position])
+                return handed_on
+            stage, arguments = variant.following, handed_on
+            inherited = tuple([sizes[symbol] for symbol in stage.inherited])  # type: ignore[assignment]
+
+    def binding(self, arguments: Sequence[Any], inherited: tuple[int, ...] = ()) -> Binding:
+        """The variant for these inputs, made ready for their sizes."""
+        binding = self.bindings.get(self._key(arguments, inherited))
+        if binding is None:
+            if self.check is not None:
+                self.check(arguments)
+            with _compiling:
+                binding = self._bind(arguments, inherited)
+                if len(self.bindings) >= MAX_BINDINGS:
+                    del self.bindings[next(iter(self.bindings))]
+                self.bindings[self._key(arguments, inherited)] = binding
+        return binding
+
+    def _key(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> Hashable:
+        forms = [(a.shape, a.dtype) if type(a) is np.ndarray else type(a) for a in arguments]
+        pinned = self.pinned
+        return (*forms, inherited, pinned, *[_content(arguments[index]) for index in pinned])
+
+    def _bind(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> Binding:
+        symbols: dict[Symbol, int] = dict(zip(self.inherited, inherited, strict=True))
+        for value, argument in zip(self.inputs, arguments, strict=True):
+            bind_symbols(value.type, type_of(argument), symbols)
+        for value, argument in zip(self.inputs, arguments, strict=True):
+            if isinstance(value.type, TensorType) and _substituted(value.type, symbols) != type_of(argument):
+                raise ShapeError(f"{value.node} is {type_of(argument)} where {value.type} is expected")
+        while True:
+            observation, expected_to_vary = self._observe(arguments, symbols)
+            for variant in self.variants:
+                if (sizes := variant.signature.match(observation)) is not None:
+                    return variant, sizes, variant.executable and variant.executable.bind(sizes)
+            signature = generalize(observation, self.history, expected_to_vary)
+            with assuming(signature.assumptions):
+                inputs, sizes_now = self._typed_inputs(arguments, symbols, iter(signature.sizes))
+                try:
+                    variant = self._compile(signature, inputs, sizes_now)
+                except NeedsInputValues as need:
+                    self.pinned += tuple(index for index, value in enumerate(inputs) if value in need.inputs)
+                    continue
+            self.history = [*self.history, observation][-MAX_VARIANTS:]
+            self.variants = [*self.variants, variant][-MAX_VARIANTS:]
+
+    def _observe(self, arguments: Sequence[Any], symbols: dict[Symbol, int]) -> tuple[Observation, set[int]]:
+        """`_typed_inputs` reads the numbers back in the order in which they are listed here."""
+        numbers = list(symbols.values())
+        expected_to_vary = {position for position, symbol in enumerate(symbols) if symbol in self.varying}
+        form: list[Hashable] = [self.pinned]
+        for index, (value, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
+            if not isinstance(argument, np.ndarray):
+                form.append(type(argument))
+                continue
+            form.append((argument.dtype, argument.ndim))
+            if isinstance(value.type, OpaqueType):
+                numbers += argument.shape
+            if index in self.pinned:
+                form.append(argument.shape if _holds_sizes(argument) else (argument.shape, _content(argument)))
+                if _holds_sizes(argument):
+                    # Where sizes already vary, a count computed from the data surely will.
+                    if self.inherited and self.varying and argument.size == 1:
+                        expected_to_vary.add(len(numbers))
+                    numbers += argument.ravel().tolist()
+        return Observation(tuple(form), tuple(numbers)), expected_to_vary
+
+    def _typed_inputs(
+        self, arguments: Sequence[Any], symbols: dict[Symbol, int], numbers: Iterator[Size]
+    ) -> tuple[list[Output], dict[Symbol, Size]]:
+        sizes = {symbol: next(numbers) for symbol in symbols}
+        inputs = []
+        for index, (value, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
+            type = value.type
+            if isinstance(type, TensorType):
+                type = _substituted(type, sizes)
+            elif isinstance(argument, np.ndarray):
+                type = TensorType(argument.dtype, tuple(next(numbers) for _ in argument.shape))
+            if index not in self.pinned or not isinstance(argument, np.ndarray):
+                inputs.append(Parameter(str(index), type)())
+            elif _holds_sizes(argument):
+                elements = np.array([next(numbers) for _ in range(argument.size)], object).reshape(argument.shape)
+                inputs.append(cast(size_tensor(elements), argument.dtype))
+            else:
+                inputs.append(Constant(argument.copy())())
+        return inputs, sizes
+
+    def _compile(self, signature: Signature, inputs: list[Output], sizes: dict[Symbol, Size]) -> Variant:
+        workshop = self.workshop
+        specializer = Specializer(workshop.device, dict(zip(self.inputs, inputs, strict=True)), sizes)
+        specializer.rebuild(self.nodes)
+        results = [specializer.values[value] for value in self.results]
+        parts = partition(workshop.device, results)
+
+        numbers = {value: index for index, value in enumerate(inputs) if isinstance(value.op, Parameter)}
+        made = [*parts.constant, *parts.from_device, *(output for node in parts.on_host for output in node.outputs)]
+        numbers.update({value: index for index, value in enumerate(made, len(inputs))})
+
+        executable, read = None, []
+        if parts.from_device:
+            nodes = ancestors(value.node for value in parts.from_device)
+            read = [node.output() for node in nodes if isinstance(node.op, Parameter)]
+            graph = Graph(read, {str(index): value for index, value in enumerate(parts.from_device)})
+            if parts.waiting or parts.on_host:
+                graph = graph.copy()  # Passes edit in place, and the other parts still read these nodes.
+            del nodes
+            executable = workshop.device.build(graph)
+            workshop.compilations += 1
+
+        host_steps = []
+        for node in parts.on_host:
+            regions = node.op.regions if isinstance(node.op, Control) else ()
+            host_steps.append((node, [numbers[s] for s in node.sources], [Stage.of(workshop, r) for r in regions]))
+            if not regions and node.sources:
+                workshop.host_ops[str(node)] = None
+
+        following = None
+        if parts.waiting:
+            known_now = {*signature.assumptions.examples, *(s for n in parts.on_host for s in n.defined_symbols())}
+            mentioned = [node.op.symbols for node in parts.waiting] + [
+                v.node.defined_symbols() for v in parts.handed_on
+            ]
+            inherited = sorted(known_now & frozenset().union(*mentioned), key=lambda symbol: symbol.name)
+            varying = signature.assumptions.examples.keys()
+            following = Stage(workshop, parts.waiting, parts.handed_on, results, inherited, varying)
+        return Variant(
+            signature,
+            [row_major(known(value)) for value in parts.constant],
+            executable,
+            [numbers[value] for value in read],
+            host_steps,
+            [numbers[value] for value in parts.handed_on],
+            [
+                position
+                for position, value in enumerate(parts.handed_on)
+                if value not in parts.from_device or parts.on_host or parts.handed_on.index(value) != position
+            ],
+            following,
+        )
+
+
+def _run_region(regions: list[Stage], should_stop: StopTest, index: int, arguments: Sequence[Any]) -> list[Any]:
+    return regions[index].run(arguments, should_stop)
+
+
+def _substituted(type: TensorType, sizes: dict[Symbol, Any]) -> Type:
+    return TensorType(type.dtype, tuple(substitute(size, sizes) for size in type.shape))
+
+
+def _holds_sizes(array: Any) -> bool:
+    return array.dtype in (INT32, INT64) and array.size <= SMALL
+
+
+def _content(value: Any) -> Hashable:
+    if not isinstance(value, np.ndarray):
+        return None
+    return tuple(value.flat) if value.dtype == STRING else value.tobytes()
+
+
+def row_major(value: Any) -> Any:
+    """An array as native code needs it. Anything else stays as it is."""
+    if isinstance(value, np.ndarray) and not (value.flags.c_contiguous and value.flags.aligned):
+        return np.array(value, order="C")
+    return value
+
+
+def copied(value: Any) -> Any:
+    if isinstance(value, list):
+        return [copied(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray) else copy.copy(value)
