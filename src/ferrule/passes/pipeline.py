@@ -1,0 +1,38 @@
+"""The order in which the rules run."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+
+from ferrule.ir import Graph, Node, Output
+from ferrule.ops.composite import Composite
+from ferrule.passes import movement
+from ferrule.passes.folding import feeds_integer_product, fold_shape, fold_sizes, folding, merging
+from ferrule.rewrite import Rule, of, rewrite, rule
+
+
+def _exact_rules(held: Callable[[Output], bool]) -> list[Rule]:
+    return [fold_shape, fold_sizes, merging(), folding(held), *movement.RULES]
+
+
+def optimize(graph: Graph) -> None:
+    """Simplify `graph` in place, in ways that suit every device."""
+    rewrite(graph, _exact_rules(feeds_integer_product))
+
+
+def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:
+    """Replace each composite that `keep` rejects by simpler ops, in place, and fold the constants that result.
+
+    `keep` is asked once about each composite: about those already in the graph, before anything changes.
+    """
+    is_kept = cache(keep)
+    if all([is_kept(node) for node in graph.nodes() if isinstance(node.op, Composite)]):  # noqa: C419
+        return
+
+    @rule(of(Composite))
+    def expand_composite(root: Output) -> Output:
+        assert isinstance(root.op, Composite)
+        return root if is_kept(root.node) else root.op.decompose(*root.node.sources)
+
+    rewrite(graph, [expand_composite, *_exact_rules(lambda _: True)])
