@@ -1,0 +1,213 @@
+"""From a file or bytes to records. The field numbers are those of onnx.proto."""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ferrule.errors import LimitError, MissingFileError, ModelError, UnsupportedError
+from ferrule.formats.onnx.element_types import NAMES, dtype_of
+from ferrule.formats.onnx.records import (
+    MAX_NESTING,
+    Declared,
+    FunctionRecord,
+    GraphRecord,
+    ModelRecord,
+    NodeRecord,
+    Reference,
+)
+from ferrule.formats.onnx.tensors import LFS_ADVICE, LFS_POINTER, TensorReader
+from ferrule.formats.onnx.wire import Blob, DamagedError, Message, Span
+
+# AttributeProto's field for each of its types, for old files that do not state the type.
+_ATTRIBUTE_FIELDS = {2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9}
+
+
+def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
+    folders = [] if data_folder is None else [data_folder]
+    if isinstance(source, str | os.PathLike):
+        path = Path(source)
+        if not os.path.exists(path):
+            raise MissingFileError(f"there is no model at {path}; check the path")
+        if not path.is_file():
+            raise ModelError(f"{path} is not a file; name the .onnx file itself")
+        try:
+            with path.open("rb") as file:
+                # In a model hub's cache the model and its data are both links into one other folder.
+                return _read(file, str(path), folders or [path.parent, path.resolve().parent])
+        except OSError as error:
+            if isinstance(error, ModelError):
+                raise
+            raise ModelError(f"{path} cannot be read: {error}") from None
+    if hasattr(source, "SerializeToString"):
+        source = _serialized(source)
+    if not isinstance(source, bytes | bytearray | memoryview):
+        raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
+    return _read(io.BytesIO(source), "the buffer", folders)
+
+
+def _serialized(message: Any) -> bytes:
+    try:
+        return message.SerializeToString()
+    except Exception as error:  # Each of protobuf's implementations has its own class for this.
+        raise LimitError(
+            f"the model cannot be serialised ({error}); if it is over 2 GB, save it with external data and load that"
+        ) from None
+
+
+def _read(file: io.BufferedIOBase, where: str, folders: Sequence[Path]) -> ModelRecord:
+    start = file.read(len(LFS_POINTER))
+    if not start:
+        raise ModelError(f"{where} is empty; download or export the model again")
+    if start == LFS_POINTER:
+        raise ModelError(f"{where} {LFS_ADVICE}")
+    try:
+        message = Message(Span(file, 0, file.seek(0, os.SEEK_END)))
+        if not message.has(7):
+            raise DamagedError("it holds no graph")
+        return Reader(folders).model(message)
+    except DamagedError as error:
+        # Writers put the IR version first.
+        verdict = "is truncated or damaged" if start[0] == 8 else "is not an ONNX model"
+        raise ModelError(f"{where} {verdict}: {error}; download or export the model again") from None
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(message: Message, number: int) -> dict[str, int]:
+    return {_domain(opset.text(1)): opset.integer(2) for opset in message.children(number)}
+
+
+def _without_trailing_blanks(names: list[str]) -> list[str]:
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def _check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise LimitError(f"graphs or types are nested more than {MAX_NESTING} deep, which is the limit")
+
+
+def _size(dimension: Message) -> int | str | None:
+    return dimension.integer(1) if dimension.has(1) and dimension.integer(1) >= 0 else dimension.text(2) or None
+
+
+def _declared(message: Message, depth: int = 0) -> Declared:
+    _check_nesting(depth)
+    if message.has(1) or message.has(8):
+        tensor = message.child(1 if message.has(1) else 8)
+        dtype = dtype_of(tensor.integer(1)) if tensor.integer(1) else None
+        shape = tuple(map(_size, tensor.child(2).children(1))) if tensor.has(2) else None
+        return Declared("tensor", dtype, shape, "" if dtype is None else f"tensor({NAMES[dtype]})")
+    if message.has(4):
+        item = _declared(message.child(4).child(1), depth + 1)
+        return Declared("sequence", item.dtype if item.kind == "tensor" else None, None, f"seq({item.text})")
+    if message.has(9):
+        item = _declared(message.child(9).child(1), depth + 1)
+        return Declared("optional", item.dtype, item.shape, f"optional({item.text})")
+    if message.has(5):
+        key, item = dtype_of(message.child(5).integer(1)), _declared(message.child(5).child(2), depth + 1)
+        return Declared("map", item.dtype, None, f"map({NAMES[key]},{item.text})")
+    return Declared()
+
+
+class Reader:
+    def __init__(self, folders: Sequence[Path] = ()) -> None:
+        self.tensors = TensorReader(folders)
+        # Exporters repeat a few attributes thousands of times.
+        self.seen: dict[Blob, tuple[str, Any]] = {}
+
+    def model(self, message: Message) -> ModelRecord:
+        graph = self.graph(message.child(7), 0)
+        graph.require_closed()
+        functions = {
+            (_domain(function.text(10)), function.text(1), function.text(13)): self.function(function)
+            for function in message.children(25)
+        }
+        about = {
+            "producer_name": message.text(2),
+            "graph_name": graph.name,
+            "graph_description": graph.description,
+            "domain": message.text(4),
+            "description": message.text(6),
+            "version": message.integer(5) if message.has(5) else 2**63 - 1,  # ONNX Runtime's "no version".
+            "custom_metadata_map": message.pairs(14),
+        }
+        return ModelRecord(message.integer(1), _opsets(message, 8), graph, functions, about)
+
+    def function(self, message: Message) -> FunctionRecord:
+        inputs, outputs = ([(name, Declared()) for name in message.texts(number)] for number in (4, 5))
+        body = GraphRecord(message.text(1), inputs, outputs, {}, self.nodes(message.blobs(7), 0))
+        body.require_closed()
+        return FunctionRecord(body, dict(self.attribute(blob, 0) for blob in message.blobs(11)), _opsets(message, 9))
+
+    def graph(self, message: Message, depth: int) -> GraphRecord:
+        _check_nesting(depth)
+        inputs, outputs = (
+            [(info.text(1), _declared(info.child(2))) for info in message.children(number)] for number in (11, 12)
+        )
+        initializers = {tensor.text(8): self.tensors.dense(tensor) for tensor in map(Message, message.blobs(5))}
+        initializers |= {tensor.child(1).text(8): self.tensors.sparse(tensor) for tensor in message.children(15)}
+        nodes = self.nodes(message.blobs(1), depth)
+        return GraphRecord(message.text(2), inputs, outputs, initializers, nodes, message.text(10))
+
+    def nodes(self, blobs: Sequence[Blob], depth: int) -> list[NodeRecord]:
+        nodes = []
+        for position, message in enumerate(map(Message, blobs)):
+            op_type, name = message.text(4), message.text(3)
+            nodes.append(
+                NodeRecord(
+                    f'{op_type} "{name}"' if name else f"{op_type} node {position}",
+                    _domain(message.text(7)),
+                    op_type,
+                    message.text(8),
+                    _without_trailing_blanks(message.texts(1)),
+                    _without_trailing_blanks(message.texts(2)),
+                    dict(self.attribute(blob, depth) for blob in message.blobs(5)),
+                )
+            )
+        return nodes
+
+    def attribute(self, blob: Blob, depth: int) -> tuple[str, Any]:
+        if len(blob) < 100 and blob in self.seen:
+            return self.seen[blob]
+        message = Message(blob)
+        pair = message.text(1), self._attribute_value(message, depth)
+        if len(blob) < 100:
+            self.seen[blob] = pair
+        return pair
+
+    def _attribute_value(self, message: Message, depth: int) -> Any:
+        if reference := message.text(21):
+            return Reference(reference)
+        match message.integer(20) or next((kind for kind, n in _ATTRIBUTE_FIELDS.items() if message.has(n)), 0):
+            case 1:
+                return [0.0, *message.floats(2).tolist()][-1]
+            case 2:
+                return message.integer(3)
+            case 3:
+                return message.text(4)
+            case 4:
+                return self.tensors.dense(message.child(5))
+            case 5:
+                return self.graph(message.child(6), depth + 1)
+            case 6:
+                return tuple(message.floats(7).tolist())
+            case 7:
+                return tuple(message.integers(8).tolist())
+            case 8:
+                return tuple(message.texts(9))
+            case 9:
+                return tuple(map(self.tensors.dense, message.children(10)))
+            case 11:
+                return self.tensors.sparse(message.child(22))
+            case 13:
+                return _declared(message.child(14))
+            case kind:
+                raise UnsupportedError(f'attribute "{message.text(1)}" has the type number {kind}, which no op takes')
