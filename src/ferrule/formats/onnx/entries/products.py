@@ -1,0 +1,41 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import math
+
+from ferrule import ops
+from ferrule.formats.onnx.entries.arguments import as_real, require_rank, within
+from ferrule.formats.onnx.registry import onnx_op
+from ferrule.ir import Output
+from ferrule.ir.types import is_float
+
+
+@onnx_op("MatMul")
+def matmul(a: Output, b: Output) -> Output:
+    return a @ b
+
+
+@onnx_op("Gemm")
+def gemm(
+    a: Output,
+    b: Output,
+    c: Output | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    broadcast: int = 0,
+) -> Output:
+    require_rank(a, "A", 1, math.inf)
+    require_rank(b, "B", 2)
+    result = (ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a) @ (ops.transpose(b) if transB else b)
+    if not is_float(a.dtype) and (alpha % 1 or beta % 1):
+        result = as_real(result)
+    if alpha != 1:
+        result = result * alpha
+    if c is not None and beta != 0:
+        c = ops.cast(within(c, result), result.dtype)
+        result = result + (c if beta == 1 else c * beta)
+    return ops.cast(result, a.dtype)

@@ -1,0 +1,291 @@
+"""Resize and Upsample. Each axis is resampled alone, by gathers at positions computed from a count."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.formats.onnx.entries.arguments import Ints, as_real, counted, distinct_axes, one_of, shaped
+from ferrule.formats.onnx.registry import onnx_op
+from ferrule.ir import Output, Size, Undecided
+from ferrule.ir.sizes import ceil_divide, larger, same
+from ferrule.ir.types import FLOAT32, FLOAT64, INT64, highest, is_float, lowest, open_type
+from ferrule.ops.checks import require, require_natural
+from ferrule.ops.dynamic import when_known
+from ferrule.ops.elementwise import as_value
+from ferrule.ops.known import constant_scalar, known, known_ints, known_sizes, settle
+from ferrule.ops.movement import along_axis
+from ferrule.ops.sources import size_tensor
+
+_CROP = "tf_crop_and_resize"
+_CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
+_TRANSFORMS = (*_CENTERED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", _CROP)
+_ROUNDINGS = {
+    "round_prefer_floor": lambda at: ops.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: ops.floor(at + 0.5),
+    "floor": ops.floor,
+    "ceil": ops.ceil,
+}
+
+
+def cubic_weight(distance: Output, a: float) -> Output:
+    """Keys' cubic convolution kernel, for distances from 0 up."""
+    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
+    far = ops.where(ops.less(distance, 2), (((distance - 5) * distance + 8) * distance - 4) * a, 0)
+    return ops.where(ops.less_equal(distance, 1), near, far)
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """One axis going from `old` to `new` elements. Without a `scale`, the scale is exactly their ratio."""
+
+    axis: int
+    old: Size
+    new: Size
+    scale: Output | None = None
+
+    @property
+    def whole_factor(self) -> int | None:
+        if self.scale is not None:
+            factor = constant_scalar(settle(self.scale))
+            return int(factor) if factor is not None and factor % 1 == 0 else None
+        if isinstance(self.old, int) and isinstance(self.new, int) and self.old and self.new % self.old == 0:
+            return self.new // self.old or None
+        return None
+
+    @property
+    def ratio(self) -> tuple[Output, Output]:
+        """The scale as a divisor and a multiplier of positions.
+
+        One float64 division of whole numbers is exact on ties. A given scale is a float32 and is used as one, since
+        that is how 0.6 comes to mean three fifths.
+        """
+        if self.scale is not None:
+            return self.scale, ops.constant(1, FLOAT32)
+        return as_value(self.new, FLOAT64), as_value(self.old, FLOAT64)
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """How values are made, whatever the sizes."""
+
+    mode: str
+    transform: str
+    rounding: str
+    cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
+    antialias: bool = False
+    extrapolation: float = 0.0
+
+    def source_positions(self, stretch: Stretch, region: tuple[Output, Output] | None) -> Output:
+        """Where in the input each element of the result lies."""
+        divisor, multiplier = stretch.ratio
+        dtype = divisor.dtype if region is None else FLOAT32
+        steps, old, new = (
+            ops.cast(ops.iota(stretch.new), dtype),
+            *(as_value(n, dtype) for n in (stretch.old, stretch.new)),
+        )
+        if region is not None:
+            start, end = region
+            spread = start * (old - 1) + steps * (end - start) * (old - 1) / ops.maximum(new - 1, 1)
+            return ops.where(ops.greater(new, 1), spread, (start + end) * 0.5 * (old - 1))
+        if self.transform == "align_corners":
+            return steps * (old - 1) / ops.maximum(new - 1, 1)
+        if self.transform == "asymmetric":
+            return steps * multiplier / divisor
+        centers = (steps + 0.5) * multiplier / divisor
+        if self.transform == "tf_half_pixel_for_nn":
+            return centers
+        if self.transform == "half_pixel_symmetric" and stretch.scale is not None:
+            centers = centers + old / 2 * (1 - new / (stretch.scale * old))
+        if self.transform == "pytorch_half_pixel":
+            return ops.where(ops.greater(new, 1), centers - 0.5, 0)
+        return centers - 0.5
+
+    def nearest(self, x: Output, stretch: Stretch, at: Output) -> Output:
+        repeats = self.transform == "asymmetric" and self.rounding == "floor"
+        repeats |= self.transform in _CENTERED and self.rounding.startswith("round")
+        if repeats and (factor := stretch.whole_factor):
+            return ops.take(x, ops.iota(stretch.new) / factor, stretch.axis)
+        rounding = self.rounding
+        if rounding == "by_direction":
+            divisor, multiplier = stretch.ratio
+            at, rounding = ops.where(ops.less(divisor, multiplier), ops.ceil(at), at), "floor"
+        return ops.take(x, ops.clip(ops.cast(_ROUNDINGS[rounding](at), INT64), 0, stretch.old - 1), stretch.axis)
+
+    def weight(self, distance: Output, index: Output, size: Size) -> Output:
+        weight = ops.relu(1 - distance) if self.mode == "linear" else cubic_weight(distance, self.cubic_coefficient)
+        if self.exclude_outside:
+            return ops.where(ops.greater_equal(index, 0) & ops.less(index, size), weight, 0)
+        return weight
+
+    def interpolate(self, x: Output, stretch: Stretch, at: Output) -> Output:
+        axis, size, radius = stretch.axis, stretch.old, 1 if self.mode == "linear" else 2
+        below = ops.floor(at)
+        base, fraction = ops.cast(below, INT64), ops.cast(at - below, x.dtype)
+        if self.antialias:
+            return self.filter(x, stretch, base, fraction, radius)
+        taps = range(1 - radius, 1 + radius)
+        weights = [self.weight(abs(fraction - tap), base + tap, size) for tap in taps]
+        if self.exclude_outside:
+            total = functools.reduce(ops.add, weights)
+            weights = [weight / total for weight in weights]
+        terms = (
+            ops.take(x, ops.clip(base + tap, 0, size - 1), axis) * along_axis(weight, axis, x.rank)
+            for tap, weight in zip(taps, weights, strict=True)
+        )
+        return functools.reduce(ops.add, terms)
+
+    def filter(self, x: Output, stretch: Stretch, base: Output, fraction: Output, radius: int) -> Output:
+        """Interpolate with a kernel that widens as the axis shrinks, so that the taps are an axis of their own."""
+        divisor, multiplier = stretch.ratio
+        narrowing = ops.cast(ops.minimum(divisor / multiplier, 1), x.dtype)
+        # The new size may have been rounded up by a half, and a tap too many only gets no weight.
+        reach = larger(ceil_divide(2 * radius * stretch.old, larger(2 * stretch.new - 1, 1)), radius)
+        taps = ops.iota(2 * reach) - (reach - 1)
+        index = base[:, None] + taps
+        weights = self.weight(abs(fraction[:, None] - ops.cast(taps, x.dtype)) * narrowing, index, stretch.old)
+        weights = weights / ops.reduce_sum(weights, 1, keep=True)
+        weights = ops.reshape(weights, (*weights.shape, *(1,) * (x.rank - stretch.axis - 1)))
+        seen = ops.take(x, ops.clip(index, 0, stretch.old - 1), stretch.axis)
+        return ops.reduce_sum(ops.where(ops.equal(weights, 0), 0, seen * weights), stretch.axis + 1)
+
+    def apply(self, x: Output, stretches: Sequence[Stretch], regions: Output | None = None) -> Output:
+        """`regions` is [2, len(stretches)]: where each crop starts and ends."""
+        require_natural([stretch.new for stretch in stretches], "the result")
+        y = x if self.mode == "nearest" or not stretches else as_real(x)
+        outside = []
+        for index, stretch in enumerate(stretches):
+            at = self.source_positions(stretch, None if regions is None else (regions[0, index], regions[1, index]))
+            y = self.nearest(y, stretch, at) if self.mode == "nearest" else self.interpolate(y, stretch, at)
+            if regions is not None:
+                outside.append(along_axis(ops.less(at, 0) | ops.greater(at, stretch.old - 1), stretch.axis, x.rank))
+        if outside:
+            y = ops.where(
+                functools.reduce(ops.bitwise_or, outside), ops.cast(ops.constant(self.extrapolation), y.dtype), y
+            )
+        if y.dtype != x.dtype and not is_float(x.dtype):
+            y = ops.clip(ops.round(y), lowest(x.dtype), highest(x.dtype))
+        return ops.cast(y, x.dtype)
+
+
+def _resize_as_planned(
+    resampling: Resampling, axes: Ints, x: Output, scales: Output, plan: Output, *regions: Output
+) -> list[Output]:
+    """`plan` holds the new sizes, then 1 for each axis whose scale is 1 and 0 for the others."""
+    sizes, kept = known_sizes(plan[: len(axes)]), known_ints(plan[len(axes) :])
+    stretches = [
+        Stretch(axis, x.shape[axis], sizes[index], scales[index])
+        for index, axis in enumerate(axes)
+        if regions or not kept[index]
+    ]
+    return [resampling.apply(x, stretches, *regions)]
+
+
+def _scaled_size(size: Size, scale: float) -> Size:
+    """Sizes are scaled in float32. The algebra can follow that only where the product is exact."""
+    require(0 < scale < np.inf, f"scales must be positive and finite, but one is {scale}")
+    numerator, denominator = scale.as_integer_ratio()
+    if numerator <= 256:
+        return size * numerator // denominator
+    if isinstance(size, int):
+        return int(np.float32(size) * np.float32(scale))
+    raise Undecided(f"{size} times {scale} is rounded at run time")
+
+
+def _resize_by_scales(
+    resampling: Resampling, x: Output, axes: Ints, scales: Output, regions: list[Output], rounded: bool = False
+) -> Output:
+    scales = shaped(ops.cast(scales, FLOAT32), (len(axes),), "scales")
+    if not rounded and (values := known(scales)) is not None:
+        try:
+            stretches = [
+                Stretch(axis, x.shape[axis], _scaled_size(x.shape[axis], float(scale)), ops.constant(scale))
+                for axis, scale in zip(axes, values, strict=True)
+                if regions or scale != 1
+            ]
+            return resampling.apply(x, stretches, *regions)
+        except Undecided:
+            pass
+    exact = ops.cast(size_tensor([x.shape[axis] for axis in axes]), FLOAT32) * scales
+    sizes = ops.cast(ops.floor(exact + 0.5 if rounded else exact), INT64)
+    # A scale that is not positive becomes a negative size, which is refused.
+    plan = ops.concat([ops.where(ops.greater(scales, 0), sizes, -1), ops.cast(ops.equal(scales, 1), INT64)])
+    expand = functools.partial(_resize_as_planned, resampling, axes)
+    return when_known("Resize", expand, [x, scales, plan, *regions], [open_type(x.dtype, x.rank)], [2])[0]
+
+
+def _is_given(value: Output | None) -> bool:
+    return value is not None and not (value.rank == 1 and same(value.shape[0], 0))
+
+
+@onnx_op("Resize", since=11)
+def resize(
+    x: Output,
+    roi: Output | None = None,
+    scales: Output | None = None,
+    sizes: Output | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Output:
+    resampling = Resampling(
+        one_of("mode", mode, ("nearest", "linear", "cubic")),
+        one_of("coordinate_transformation_mode", coordinate_transformation_mode, _TRANSFORMS),
+        one_of("nearest_mode", nearest_mode, _ROUNDINGS),
+        cubic_coeff_a,
+        bool(exclude_outside),
+        bool(antialias),
+        extrapolation_value,
+    )
+    chosen, regions = distinct_axes(axes or None, x.rank), []
+    if resampling.transform == _CROP:
+        bounds = roi if roi is not None and _is_given(roi) else ops.constant([0.0] * len(chosen) + [1.0] * len(chosen))
+        regions = [ops.reshape(shaped(ops.cast(bounds, FLOAT32), (2 * len(chosen),), "roi"), (2, len(chosen)))]
+    require(_is_given(scales) != _is_given(sizes), "give exactly one of scales and sizes")
+    if scales is not None and _is_given(scales):
+        return _resize_by_scales(resampling, x, chosen, scales, regions)
+    assert sizes is not None
+    policies = {"stretch": None, "not_larger": ops.reduce_min, "not_smaller": ops.reduce_max}
+    if pick := policies[one_of("keep_aspect_ratio_policy", keep_aspect_ratio_policy, policies)]:
+        old = size_tensor([x.shape[axis] for axis in chosen])
+        scale = pick(ops.cast(shaped(sizes, old.shape, "sizes"), FLOAT32) / ops.cast(old, FLOAT32))
+        return _resize_by_scales(resampling, x, chosen, ops.broadcast_to(scale, old.shape), regions, rounded=True)
+    stretches = [
+        Stretch(axis, x.shape[axis], size)
+        for axis, size in zip(chosen, counted("sizes", known_sizes(sizes), len(chosen)), strict=True)
+        # The batch and the channels hardly ever change, so it is worth a guard to leave them alone.
+        if regions or not (same(size, x.shape[axis]) if axis < x.rank - 2 else size == x.shape[axis])
+    ]
+    return resampling.apply(x, stretches, *regions)
+
+
+@onnx_op("Resize", since=10)
+@onnx_op("Upsample", since=9)
+def upsample(x: Output, scales: Output, *, mode: str = "nearest") -> Output:
+    mode = one_of("mode", mode, ("nearest", "linear", "bilinear")).removeprefix("bi")
+    # Before opset 11, nearest rounds down on an axis that grows and up on one that shrinks.
+    values = known(scales)
+    rounding = "floor" if values is not None and (values >= 1).all() else "by_direction"
+    return _resize_by_scales(Resampling(mode, "asymmetric", rounding), x, tuple(range(x.rank)), scales, [])
+
+
+@onnx_op("Upsample", since=7)
+def upsample_by_attribute(x: Output, *, scales: tuple[float, ...], mode: str = "nearest") -> Output:
+    return upsample(x, ops.constant(scales, FLOAT32), mode=mode)
+
+
+@onnx_op("Upsample")
+def upsample_image(x: Output, *, height_scale: float, width_scale: float, mode: str = "nearest") -> Output:
+    return upsample_by_attribute(x, scales=(1, 1, height_scale, width_scale), mode=mode)

@@ -1,0 +1,97 @@
+"""Ops that make a tensor from attributes, sizes or a few numbers."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.errors import ModelError
+from ferrule.formats.onnx.element_types import dtype_of
+from ferrule.formats.onnx.entries.arguments import require_rank, scalar, widen
+from ferrule.formats.onnx.registry import onnx_op
+from ferrule.ir import Array, Output, Undecided
+from ferrule.ir.sizes import ceil_divide, larger, product
+from ferrule.ir.types import FLOAT32, FLOAT64, INT64, STRING, is_float
+from ferrule.ops.checks import require
+from ferrule.ops.known import constant_scalar, known_sizes
+from ferrule.ops.movement import positions
+from ferrule.ops.sources import size_tensor
+
+
+@onnx_op("Constant")
+def constant(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: tuple[float, ...] | None = None,
+    value_int: int | None = None,
+    value_ints: tuple[int, ...] | None = None,
+    value_string: str | None = None,
+    value_strings: tuple[str, ...] | None = None,
+) -> Output:
+    forms: list[tuple[Any, Any]] = [
+        *((content, None) for content in (value, sparse_value)),
+        *((content, FLOAT32) for content in (value_float, value_floats)),
+        *((content, INT64) for content in (value_int, value_ints)),
+        *((content, STRING) for content in (value_string, value_strings)),
+    ]
+    arrays = [np.asarray(content, dtype) for content, dtype in forms if content is not None]
+    if len(arrays) != 1:
+        raise ModelError(f"a constant needs exactly one value attribute, but has {len(arrays)}")
+    return ops.Constant(arrays[0])()
+
+
+@onnx_op("Identity")
+def identity(x: Output) -> Output:
+    return x
+
+
+@onnx_op("ConstantOfShape")
+def constant_of_shape(shape: Output, *, value: Array | None = None) -> Output:
+    fill = ops.constant(0, FLOAT32) if value is None else scalar(ops.constant(value), "the value")
+    return ops.broadcast_to(fill, known_sizes(shape))
+
+
+@onnx_op("Shape")
+def shape(x: Output, *, start: int = 0, end: int | None = None) -> Output:
+    return size_tensor(x.shape[start:end])
+
+
+@onnx_op("Size")
+def size(x: Output) -> Output:
+    return size_tensor(product(x.shape))
+
+
+@onnx_op("EyeLike")
+def eye_like(x: Output, *, dtype: int | None = None, k: int = 0) -> Output:
+    require_rank(x, "the input", 2)
+    diagonal = ops.equal(positions(x.shape, 1) - positions(x.shape, 0), k)
+    return ops.cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
+
+
+def _steps(start: Output, limit: Output, delta: Output) -> Output:
+    """0, 1, ... for each element of a range."""
+    if is_float(start.dtype):
+        span = ops.cast(limit, FLOAT64) - ops.cast(start, FLOAT64)
+        count = ops.ceil(span / ops.cast(delta, FLOAT64))
+        # Floats divide by zero in silence, so an integer division reports it.
+        return ops.count_up(ops.cast(count, INT64) / ops.cast(ops.not_equal(delta, 0), INT64))
+    start, limit, delta = (ops.cast(bound, INT64) for bound in (start, limit, delta))
+    try:
+        (first,), (end,), (step,) = map(known_sizes, (start, limit, delta))
+        return ops.iota(larger(ceil_divide(end - first, step) if step > 0 else ceil_divide(first - end, -step), 0))
+    except Undecided:
+        return ops.count_up((limit - start + delta - ops.sign(delta)) / delta)
+
+
+@onnx_op("Range")
+def range_(start: Output, limit: Output, delta: Output, *, stash_type: int = 1) -> Output:
+    start, limit, delta = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
+    require(constant_scalar(delta) != 0, "the step of a range cannot be zero")
+    values = ops.cast(_steps(start, limit, delta), widen(start).dtype)
+    if constant_scalar(delta) != 1:
+        values = values * widen(delta)
+    return ops.cast(values if constant_scalar(start) == 0 else values + widen(start), start.dtype)
