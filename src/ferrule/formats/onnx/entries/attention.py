@@ -1,0 +1,264 @@
+"""Attention and the other parts of language models that the default domain has."""
+
+from __future__ import annotations
+
+import math
+
+from ferrule import ops
+from ferrule.formats.onnx.element_types import dtype_of
+from ferrule.formats.onnx.entries.heads import (
+    Attending,
+    after_past,
+    all_of,
+    band,
+    hide,
+    merge_heads,
+    per_batch,
+    rotate,
+    share,
+    split_heads,
+    unpack_heads,
+)
+from ferrule.formats.onnx.entries.operands import look_up, plus, require_rank, require_shape, resized, unwrapped
+from ferrule.formats.onnx.registry import onnx_op
+from ferrule.ir import Output, Size
+from ferrule.ir.sizes import fixed, may_be_natural, same
+from ferrule.ir.types import BOOL, FLOAT32, FLOAT64
+from ferrule.ops.checks import require
+from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.recurrence import recur
+
+
+@onnx_op("Attention", since=24)
+def attention(
+    queries: Output,
+    keys: Output,
+    values: Output,
+    mask: Output | None = None,
+    past_keys: Output | None = None,
+    past_values: Output | None = None,
+    key_counts: Output | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    output_count: int,
+) -> list[Output]:
+    require_rank(queries, (3, 4), "Q")
+    require((past_keys is None) == (past_values is None), "past_key and past_value must be given together")
+    require(past_keys is None or key_counts is None, "nonpad_kv_seqlen cannot be used with past_key")
+    require(min(left_window_size, right_window_size) >= -1, "a window size must be -1 or more")
+    require(qk_matmul_output_mode in range(4), "qk_matmul_output_mode must be from 0 to 3")
+    if packed := queries.rank == 3:
+        queries = split_heads(queries, q_num_heads)
+        keys, values = split_heads(keys, kv_num_heads), split_heads(values, kv_num_heads)
+    keys, values = after_past(past_keys, keys), after_past(past_values, values)
+    require_rank(keys, 4, "K")
+    tokens, total = queries.shape[2], keys.shape[2]
+    offset: Size | Output = 0 if past_keys is None else past_keys.shape[2]
+    bias, conditions = None, []
+    if key_counts is not None:
+        require_shape(key_counts, queries.shape[:1], "nonpad_kv_seqlen")
+        offset = key_counts - tokens
+        conditions.append(ops.less(ops.iota(total), per_batch(key_counts)))
+    if mask is not None:
+        require(mask.rank > 0 and may_be_natural(total - mask.shape[-1]), f"the mask {mask.type} does not fit the keys")
+        if mask.dtype == BOOL:
+            conditions.append(resized(mask, -1, total, False))
+        else:
+            bias = resized(ops.cast(mask, queries.dtype), -1, total, -math.inf)
+    window = band(tokens, total, offset, left_window_size, 0 if is_causal else right_window_size)
+    attending = Attending(
+        queries,
+        keys,
+        values,
+        scale,
+        hide(bias, all_of([*conditions, window]), queries.dtype),
+        softcap,
+        blind_rows=mask is not None or key_counts is not None or left_window_size >= 0,
+        in_float64=bool(softmax_precision and dtype_of(softmax_precision) == FLOAT64 != queries.dtype),
+    )
+    results = [merge_heads(attending.result()) if packed else attending.result(), keys, values]
+    if output_count > 3:
+        results.append(ops.cast(attending.stages()[qk_matmul_output_mode], queries.dtype))
+    return results
+
+
+@onnx_op("Attention", since=23)
+def attention_with_broadcast_mask(
+    queries: Output,
+    keys: Output,
+    values: Output,
+    mask: Output | None = None,
+    past_keys: Output | None = None,
+    past_values: Output | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    output_count: int,
+) -> list[Output]:
+    """Here a mask of one column serves all keys. Later versions take it to hide all but the first."""
+    require_rank(keys, (3, 4), "K")
+    if mask is not None and (mask.rank == 0 or same(mask.shape[-1], 1)):
+        mask = ops.broadcast_to(mask, (*mask.shape[:-1], keys.shape[-2] + (past_keys.shape[-2] if past_keys else 0)))
+    return attention(
+        *(queries, keys, values, mask, past_keys, past_values),
+        is_causal=is_causal,
+        kv_num_heads=kv_num_heads,
+        q_num_heads=q_num_heads,
+        qk_matmul_output_mode=qk_matmul_output_mode,
+        scale=scale,
+        softcap=softcap,
+        softmax_precision=softmax_precision,
+        output_count=output_count,
+    )
+
+
+@onnx_op("RotaryEmbedding", since=23)
+def rotary_embedding(
+    x: Output,
+    cosines: Output,
+    sines: Output,
+    positions: Output | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Output:
+    require_rank(x, (3, 4), "the input")
+    heads = split_heads(x, num_heads) if x.rank == 3 else x
+    if positions is not None:
+        cosines, sines = look_up(cosines, positions), look_up(sines, positions)
+    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    require_shape(cosines, (*cosines.shape[:2], pairs), "the cosines of the tokens")
+    heads = rotate(heads, cosines, sines, interleaved)
+    return merge_heads(heads) if x.rank == 3 else heads
+
+
+def _remember(memory: Output, key: Output, value: Output, decay: Output, rate: Output | None = None) -> list[Output]:
+    """One token of linear attention: `memory` is [..., k, v], `key` and `decay` are columns, `value` is a row."""
+    memory = memory * decay
+    if rate is not None:
+        value = (value - ops.reduce_sum(memory * key, -2, keep=True)) * rate
+    return [memory + key * value]
+
+
+@onnx_op("LinearAttention", since=27)
+def linear_attention(
+    queries: Output,
+    keys: Output,
+    values: Output,
+    past: Output | None = None,
+    decay: Output | None = None,
+    beta: Output | None = None,
+    *,
+    kv_num_heads: int,
+    q_num_heads: int,
+    chunk_size: int = 64,
+    scale: float = 0.0,
+    update_rule: str = "gated_delta",
+    v_num_heads: int = 0,
+) -> list[Output]:
+    rules = ("linear", "gated", "delta", "gated_delta")
+    require(update_rule in rules, f"the update rule {update_rule!r} is not one of {', '.join(rules)}")
+    for role, value, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
+        require((value is not None) == (word in update_rule), f"{role} is needed by the {word} rules, and only those")
+    require(not v_num_heads or q_num_heads == kv_num_heads, "v_num_heads needs equal numbers of query and key heads")
+    dtype, state_dtype, heads = queries.dtype, (past or queries).dtype, v_num_heads or kv_num_heads
+
+    def by_token(x: Output, count: int) -> Output:
+        require_shape(x, (batch, tokens, x.shape[-1]), "each input with an entry for every token")
+        return ops.move_axis(unpack_heads(ops.cast(x, FLOAT32), count), 1, 0)
+
+    require_rank(queries, 3, "the query")
+    batch, tokens = queries.shape[:2]
+    queries, keys, values = by_token(queries, q_num_heads), by_token(keys, kv_num_heads), by_token(values, heads)
+    if (repeats := fixed(share(heads, kv_num_heads))) > 1:
+        queries, keys = (ops.take(x, ops.iota(heads) / repeats, 2) for x in (queries, keys))
+    shape = (batch, heads, keys.shape[3], values.shape[3])
+    start = ops.full(shape, 0, FLOAT32) if past is None else ops.cast(past, FLOAT32)
+    require_shape(start, shape, "past_state")
+    factors = ops.full((tokens, 1, 1, 1), 1, FLOAT32) if decay is None else ops.exp(by_token(decay, heads))
+    sequences = [keys[..., None], values[..., None, :], factors[..., None]]
+    if beta is not None:
+        sequences.append(by_token(beta, 1)[:, :, 0, :, None, None])
+    if tokens == 1:
+        history = ops.stack([start, *_remember(start, *(x[0] for x in sequences))])
+    else:
+        (history,) = recur(_remember, [start], sequences)
+    states = ops.narrow(history, 0, 1, tokens)
+    readers = share(queries.shape[2], heads)
+    result = ops.reshape(queries, (tokens, batch, heads, readers, queries.shape[3])) @ states
+    result = ops.reshape(result, (tokens, batch, heads * readers * shape[3])) * (
+        scale or max(fixed(shape[2]), 1) ** -0.5
+    )
+    last, states = ops.squeeze(ops.narrow(history, 0, tokens, 1), 0), ops.move_axis(states, 0, 1)
+    return [ops.cast(ops.move_axis(result, 0, 1), dtype), ops.cast(last, state_dtype), ops.cast(states, state_dtype)]
+
+
+@onnx_op("CausalConvWithState", since=27)
+def causal_conv_with_state(
+    x: Output,
+    weights: Output,
+    bias: Output | None = None,
+    past: Output | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Output, Output]:
+    require(activation in ("none", "silu", "swish"), f"the activation {activation!r} is not none, silu or swish")
+    require_rank(x, 3, "the input")
+    require_rank(weights, 3, "the weight")
+    batch, channels, length = x.shape
+    require_shape(weights, (channels, 1, weights.shape[2]), "the weight")
+    kept = (weights.shape[2] - 1) * dilation
+    past = past or ops.full((batch, channels, kept), 0, x.dtype)
+    require_shape(past, (batch, channels, kept), "past_state")
+    whole = ops.concat([past, x], 2)
+    y = ops.conv(at_least_float32(whole), at_least_float32(weights), dilations=dilation, groups=fixed(channels))
+    if bias is not None:
+        require_shape(bias, [channels], "the bias")
+        y = y + at_least_float32(bias)[:, None]
+    return ops.cast(y if activation == "none" else y * ops.sigmoid(y), x.dtype), ops.narrow(whole, 2, length, kept)
+
+
+@onnx_op("GroupedMatMul", since=29)
+def grouped_matmul(
+    x: Output, weights: Output, chosen: Output, bias: Output | None = None, *, transB: int = 0
+) -> Output:
+    require_rank(x, 2, "the input")
+    require_rank(weights, 3, "the weights")
+    require_shape(chosen, (x.shape[0], *chosen.shape[-1:]), "group_indices")
+    weights = ops.move_axis(weights, 1, 2) if transB else weights
+    rows, groups = x.shape[0], weights.shape[0]
+    chosen = unwrapped(chosen, groups)
+    if rows * chosen.shape[1] < groups:  # A few tokens read only the weights that they use.
+        result = (x[:, None, None] @ ops.take(weights, chosen))[:, :, 0]
+    else:
+        result = ops.gather(x @ weights, [chosen, ops.iota(rows)[:, None]])
+    return plus(result, None if bias is None else ops.take(bias, chosen))
+
+
+@onnx_op("GeGLU", since=29)
+def gelu_gate(gate: Output, x: Output, *, approximate: str = "none") -> Output:
+    require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    require_shape(x, gate.shape, "B")
+    return ops.cast(ops.gelu(at_least_float32(gate), approximate == "tanh") * at_least_float32(x), x.dtype)
+
+
+@onnx_op("SwiGLU", since=28)
+def swish_gate(gate: Output, x: Output, *, alpha: float = 1.0) -> Output:
+    require_shape(x, gate.shape, "B")
+    gate = at_least_float32(gate)
+    return ops.cast(gate * ops.sigmoid(gate * alpha) * at_least_float32(x), x.dtype)

@@ -1,0 +1,305 @@
+"""RNN, GRU and LSTM: one product for the inputs of all steps, then a compiled loop over a cell."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ferrule import ops
+from ferrule.formats.onnx.entries.named_activations import PARAMETERS, activate, activation_name
+from ferrule.formats.onnx.entries.operands import MICROSOFT, require_rank, require_shape, unwrapped
+from ferrule.formats.onnx.entries.quantized import dequantized
+from ferrule.formats.onnx.registry import onnx_op
+from ferrule.ir import Output, Size
+from ferrule.ir.types import INT64
+from ferrule.ops.checks import require
+from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.recurrence import recur
+
+
+@dataclass(frozen=True)
+class Activation:
+    name: str
+    parameters: tuple[tuple[str, float], ...]
+
+    def __call__(self, x: Output) -> Output:
+        return activate(x, self.name, **dict(self.parameters))
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One step of one direction. It is called with the states, the step's projected input, and its weights."""
+
+    functions: tuple[Activation, ...]
+    limit: float | None
+    gates: ClassVar[int]
+
+    def __call__(self, *values: Output) -> list[Output]:
+        raise NotImplementedError
+
+    def activate(self, which: int, x: Output) -> Output:
+        return self.functions[which](x if self.limit is None else ops.clip(x, -self.limit, self.limit))
+
+    def arrange(self, weights: Output, input_bias: Output, state_bias: Output) -> tuple[Output, list[Output]]:
+        """The bias to add to the projected inputs, and the weights that each step takes."""
+        return input_bias + state_bias, [weights]
+
+
+def _parts(x: Output, count: int) -> list[Output]:
+    return ops.split(x, -1, [x.shape[-1] // count] * count)
+
+
+@dataclass(frozen=True)
+class PlainCell(Cell):
+    gates: ClassVar[int] = 1
+
+    def __call__(self, *values: Output) -> list[Output]:
+        hidden, entry, weights = values
+        return [self.activate(0, hidden @ weights + entry)]
+
+
+@dataclass(frozen=True)
+class GatedCell(Cell):
+    linear_before_reset: bool
+    gates: ClassVar[int] = 3
+
+    def arrange(self, weights: Output, input_bias: Output, state_bias: Output) -> tuple[Output, list[Output]]:
+        if self.linear_before_reset:
+            return input_bias, [weights, state_bias]
+        size = weights.shape[0]
+        return input_bias + state_bias, ops.split(weights, 1, [2 * size, size])
+
+    def __call__(self, *values: Output) -> list[Output]:
+        hidden, entry, weights, other = values
+        entries = _parts(entry, 3)
+        recalled = _parts(hidden @ weights + other, 3) if self.linear_before_reset else _parts(hidden @ weights, 2)
+        update, reset = (self.activate(0, entries[gate] + recalled[gate]) for gate in range(2))
+        kept = reset * recalled[2] if self.linear_before_reset else (reset * hidden) @ other
+        return [(1 - update) * self.activate(1, kept + entries[2]) + update * hidden]
+
+
+@dataclass(frozen=True)
+class MemoryCell(Cell):
+    input_forget: bool
+    gates: ClassVar[int] = 4
+
+    def __call__(self, *values: Output) -> list[Output]:
+        hidden, memory, entry, weights, *peepholes = values
+        admit, emit, forget, candidate = _parts(hidden @ weights + entry, 4)
+        if peepholes:
+            admit, forget = admit + peepholes[0] * memory, forget + peepholes[2] * memory
+        admit = self.activate(0, admit)
+        forget = 1 - admit if self.input_forget else self.activate(0, forget)
+        memory = forget * memory + admit * self.activate(1, candidate)
+        if peepholes:
+            emit = emit + peepholes[1] * memory
+        return [self.activate(0, emit) * self.functions[2](memory), memory]
+
+
+def _backwards(direction: str) -> list[bool]:
+    choices = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+    require(direction in choices, f"the direction {direction!r} is not one of {', '.join(choices)}")
+    return choices[direction]
+
+
+def _functions(
+    direction: str, defaults: Sequence[str], names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+) -> list[tuple[Activation, ...]]:
+    """Each direction's activations. Only those that take an alpha or a beta use one up."""
+    count, directions = len(defaults), len(_backwards(direction))
+    names = [activation_name(name) for name in names or [*defaults] * directions]
+    require(
+        len(names) in (count * directions, count * 2), f"it needs {count * directions} activations, not {len(names)}"
+    )
+    parameters: list[list[tuple[str, float]]] = [[] for _ in names]
+    for label, values in (("alpha", alphas), ("beta", betas)):
+        # A plain RNN may list a value for each direction, used or not.
+        padded = count == 1 and len(values) == len(names)
+        takers = [index for index, name in enumerate(names) if padded or label in PARAMETERS[name]]
+        for index, value in zip(takers, values, strict=False):
+            parameters[index] += [(label, value)] * (label in PARAMETERS[names[index]])
+    functions = [Activation(name, tuple(pairs)) for name, pairs in zip(names, parameters, strict=True)]
+    return [tuple(functions[start : start + count]) for start in range(0, count * directions, count)]
+
+
+def _reverse(x: Output, lengths: Output | None) -> Output:
+    """Reverse each sequence of [steps, batch, width] within its own length."""
+    if lengths is None:
+        return x if x.shape[0] == 1 else x[::-1]
+    steps = ops.iota(x.shape[0])[:, None]
+    return ops.gather(x, [ops.where(ops.less(steps, lengths), lengths - 1 - steps, steps), ops.iota(x.shape[1])])
+
+
+def _sweep(
+    cell: Cell, states: list[Output], entries: Output, weights: list[Output], lengths: Output | None
+) -> list[Output]:
+    """The hidden state after every step, then each last state."""
+    steps, batch = entries.shape[:2]
+    if steps == 1 and lengths is None:
+        states = cell(*states, entries[0], *weights)
+        return [states[0][None], *states]
+    histories = recur(cell, states, [entries], weights)
+    hidden = ops.narrow(histories[0], 0, 1, steps)
+    if lengths is None:
+        return [hidden, *(ops.squeeze(ops.narrow(history, 0, steps, 1), 0) for history in histories)]
+    # Steps past a sequence's end are run and then ignored. As in ONNX Runtime, an empty sequence leaves zeros.
+    inside, begun = ops.less(ops.iota(steps)[:, None], lengths), ops.less(0, lengths)
+    last = [ops.where(begun[:, None], ops.gather(history, [lengths, ops.iota(batch)]), 0) for history in histories]
+    return [ops.where(inside[..., None], hidden, 0), *last]
+
+
+def _layer(
+    cells: Sequence[Cell],
+    x: Output,
+    weights: Output,
+    recurrent: Output,
+    bias: Output | None,
+    lengths: Output | None,
+    starts: Sequence[Output | None],
+    direction: str,
+    hidden_size: int | None,
+    layout: int,
+    peepholes: Output | None = None,
+) -> list[Output]:
+    require_rank(x, 3, "X")
+    require_rank(recurrent, 3, "R")
+    dtype, x = x.dtype, at_least_float32(ops.move_axis(x, 1, 0) if layout else x)
+    steps, batch, width = x.shape
+    count, size = len(cells), recurrent.shape[2] if hidden_size is None else hidden_size
+    rows = cells[0].gates * size
+    require_shape(weights, (count, rows, width), "W")
+    require_shape(recurrent, (count, rows, size), "R")
+
+    def operand(value: Output | None, shape: tuple[Size, ...], name: str) -> Output:
+        if value is None:
+            return ops.full(shape, 0, x.dtype)
+        require_shape(value, shape, name)
+        return ops.cast(value, x.dtype)
+
+    bias = operand(bias, (count, 2 * rows), "B")
+    state_shape = (batch, count, size) if layout else (count, batch, size)
+    firsts = [ops.move_axis(operand(start, state_shape, "an initial state"), bool(layout), 0) for start in starts]
+    if lengths is not None:
+        require_shape(lengths, (batch,), "sequence_lens")
+        lengths = ops.take(ops.iota(steps + 1), unwrapped(ops.cast(lengths, INT64), steps + 1))  # Checks the range.
+    sweeps = []
+    for index, (cell, backwards) in enumerate(zip(cells, _backwards(direction), strict=True)):
+        inward, around = (ops.transpose(ops.cast(matrices[index], x.dtype)) for matrices in (weights, recurrent))
+        offset, unchanging = cell.arrange(around, *_parts(bias[index], 2))
+        if peepholes is not None:
+            unchanging += _parts(operand(peepholes, (count, 3 * size), "P")[index], 3)
+        entries = (_reverse(x, lengths) if backwards else x) @ inward + offset
+        hidden, *last = _sweep(cell, [first[index] for first in firsts], entries, unchanging, lengths)
+        sweeps.append([_reverse(hidden, lengths) if backwards else hidden, *last])
+    results = [ops.cast(ops.stack(column, -3), dtype) for column in zip(*sweeps, strict=True)]
+    return [ops.move_axis(result, -2, 0) for result in results] if layout else results
+
+
+@onnx_op("RNN", since=7)
+def rnn(
+    x: Output,
+    weights: Output,
+    recurrent: Output,
+    bias: Output | None = None,
+    lengths: Output | None = None,
+    hidden: Output | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> list[Output]:
+    chosen = _functions(direction, ["Tanh"], activations, activation_alpha, activation_beta)
+    cells = [PlainCell(functions, clip) for functions in chosen]
+    return _layer(cells, x, weights, recurrent, bias, lengths, [hidden], direction, hidden_size, layout)
+
+
+@onnx_op("GRU", since=7)
+def gru(
+    x: Output,
+    weights: Output,
+    recurrent: Output,
+    bias: Output | None = None,
+    lengths: Output | None = None,
+    hidden: Output | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+    linear_before_reset: int = 0,
+) -> list[Output]:
+    chosen = _functions(direction, ["Sigmoid", "Tanh"], activations, activation_alpha, activation_beta)
+    cells = [GatedCell(functions, clip, bool(linear_before_reset)) for functions in chosen]
+    return _layer(cells, x, weights, recurrent, bias, lengths, [hidden], direction, hidden_size, layout)
+
+
+@onnx_op("LSTM", since=7)
+def lstm(
+    x: Output,
+    weights: Output,
+    recurrent: Output,
+    bias: Output | None = None,
+    lengths: Output | None = None,
+    hidden: Output | None = None,
+    memory: Output | None = None,
+    peepholes: Output | None = None,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+    layout: int = 0,
+) -> list[Output]:
+    chosen = _functions(direction, ["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
+    cells = [MemoryCell(functions, clip, bool(input_forget)) for functions in chosen]
+    starts = [hidden, memory]
+    return _layer(cells, x, weights, recurrent, bias, lengths, starts, direction, hidden_size, layout, peepholes)
+
+
+def _real_weights(weights: Output, scale: Output, zero: Output) -> Output:
+    """Stored as [directions, inputs, gates], with a scale for each direction or for each of its columns."""
+    require_rank(weights, 3, "a quantised weight")
+    scale, zero = (ops.reshape(value, (weights.shape[0], 1, -1)) for value in (scale, zero))
+    return ops.move_axis(dequantized(weights, scale, zero), 1, 2)
+
+
+@onnx_op("DynamicQuantizeLSTM", domain=MICROSOFT)
+def lstm_with_quantized_weights(
+    x: Output,
+    weights: Output,
+    recurrent: Output,
+    bias: Output | None,
+    lengths: Output | None,
+    hidden: Output | None,
+    memory: Output | None,
+    peepholes: Output | None,
+    weight_scale: Output,
+    weight_zero: Output,
+    recurrent_scale: Output,
+    recurrent_zero: Output,
+    *,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> list[Output]:
+    """Inputs and states stay in floating point, where ONNX Runtime rounds them to 8 bits for each product."""
+    chosen = _functions(direction, ["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
+    cells = [MemoryCell(functions, clip, bool(input_forget)) for functions in chosen]
+    weights = _real_weights(weights, weight_scale, weight_zero)
+    recurrent = _real_weights(recurrent, recurrent_scale, recurrent_zero)
+    return _layer(cells, x, weights, recurrent, bias, lengths, [hidden, memory], direction, hidden_size, 0, peepholes)
