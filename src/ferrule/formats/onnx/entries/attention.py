@@ -6,6 +6,7 @@ import math
 
 from ferrule import ops
 from ferrule.formats.onnx.element_types import dtype_of
+from ferrule.formats.onnx.entries.arguments import one_of, require_rank, shaped
 from ferrule.formats.onnx.entries.heads import (
     Attending,
     after_past,
@@ -19,7 +20,7 @@ from ferrule.formats.onnx.entries.heads import (
     split_heads,
     unpack_heads,
 )
-from ferrule.formats.onnx.entries.operands import look_up, plus, require_rank, require_shape, resized, unwrapped
+from ferrule.formats.onnx.entries.operands import look_up, plus, resized, unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, may_be_natural, same
@@ -50,21 +51,21 @@ def attention(
     softmax_precision: int | None = None,
     output_count: int,
 ) -> list[Output]:
-    require_rank(queries, (3, 4), "Q")
+    require_rank(queries, "Q", 3, 4)
     require((past_keys is None) == (past_values is None), "past_key and past_value must be given together")
     require(past_keys is None or key_counts is None, "nonpad_kv_seqlen cannot be used with past_key")
     require(min(left_window_size, right_window_size) >= -1, "a window size must be -1 or more")
-    require(qk_matmul_output_mode in range(4), "qk_matmul_output_mode must be from 0 to 3")
+    one_of("qk_matmul_output_mode", qk_matmul_output_mode, range(4))
     if packed := queries.rank == 3:
         queries = split_heads(queries, q_num_heads)
         keys, values = split_heads(keys, kv_num_heads), split_heads(values, kv_num_heads)
     keys, values = after_past(past_keys, keys), after_past(past_values, values)
-    require_rank(keys, 4, "K")
+    require_rank(keys, "K", 4)
     tokens, total = queries.shape[2], keys.shape[2]
     offset: Size | Output = 0 if past_keys is None else past_keys.shape[2]
     bias, conditions = None, []
     if key_counts is not None:
-        require_shape(key_counts, queries.shape[:1], "nonpad_kv_seqlen")
+        shaped(key_counts, queries.shape[:1], "nonpad_kv_seqlen")
         offset = key_counts - tokens
         conditions.append(ops.less(ops.iota(total), per_batch(key_counts)))
     if mask is not None:
@@ -109,7 +110,7 @@ def attention_with_broadcast_mask(
     output_count: int,
 ) -> list[Output]:
     """Here a mask of one column serves all keys. Later versions take it to hide all but the first."""
-    require_rank(keys, (3, 4), "K")
+    require_rank(keys, "K", 3, 4)
     if mask is not None and (mask.rank == 0 or same(mask.shape[-1], 1)):
         mask = ops.broadcast_to(mask, (*mask.shape[:-1], keys.shape[-2] + (past_keys.shape[-2] if past_keys else 0)))
     return attention(
@@ -136,12 +137,12 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Output:
-    require_rank(x, (3, 4), "the input")
+    require_rank(x, "the input", 3, 4)
     heads = split_heads(x, num_heads) if x.rank == 3 else x
     if positions is not None:
         cosines, sines = look_up(cosines, positions), look_up(sines, positions)
     pairs = (rotary_embedding_dim or heads.shape[3]) // 2
-    require_shape(cosines, (*cosines.shape[:2], pairs), "the cosines of the tokens")
+    shaped(cosines, (*cosines.shape[:2], pairs), "the cosines of the tokens")
     heads = rotate(heads, cosines, sines, interleaved)
     return merge_heads(heads) if x.rank == 3 else heads
 
@@ -170,25 +171,24 @@ def linear_attention(
     update_rule: str = "gated_delta",
     v_num_heads: int = 0,
 ) -> list[Output]:
-    rules = ("linear", "gated", "delta", "gated_delta")
-    require(update_rule in rules, f"the update rule {update_rule!r} is not one of {', '.join(rules)}")
+    one_of("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
     for role, value, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
         require((value is not None) == (word in update_rule), f"{role} is needed by the {word} rules, and only those")
     require(not v_num_heads or q_num_heads == kv_num_heads, "v_num_heads needs equal numbers of query and key heads")
     dtype, state_dtype, heads = queries.dtype, (past or queries).dtype, v_num_heads or kv_num_heads
 
     def by_token(x: Output, count: int) -> Output:
-        require_shape(x, (batch, tokens, x.shape[-1]), "each input with an entry for every token")
+        shaped(x, (batch, tokens, x.shape[-1]), "each input with an entry for every token")
         return ops.move_axis(unpack_heads(ops.cast(x, FLOAT32), count), 1, 0)
 
-    require_rank(queries, 3, "the query")
+    require_rank(queries, "the query", 3)
     batch, tokens = queries.shape[:2]
     queries, keys, values = by_token(queries, q_num_heads), by_token(keys, kv_num_heads), by_token(values, heads)
     if (repeats := fixed(share(heads, kv_num_heads))) > 1:
         queries, keys = (ops.take(x, ops.iota(heads) / repeats, 2) for x in (queries, keys))
     shape = (batch, heads, keys.shape[3], values.shape[3])
     start = ops.full(shape, 0, FLOAT32) if past is None else ops.cast(past, FLOAT32)
-    require_shape(start, shape, "past_state")
+    shaped(start, shape, "past_state")
     factors = ops.full((tokens, 1, 1, 1), 1, FLOAT32) if decay is None else ops.exp(by_token(decay, heads))
     sequences = [keys[..., None], values[..., None, :], factors[..., None]]
     if beta is not None:
@@ -217,18 +217,18 @@ def causal_conv_with_state(
     activation: str = "none",
     dilation: int = 1,
 ) -> tuple[Output, Output]:
-    require(activation in ("none", "silu", "swish"), f"the activation {activation!r} is not none, silu or swish")
-    require_rank(x, 3, "the input")
-    require_rank(weights, 3, "the weight")
+    one_of("activation", activation, ("none", "silu", "swish"))
+    require_rank(x, "the input", 3)
+    require_rank(weights, "the weight", 3)
     batch, channels, length = x.shape
-    require_shape(weights, (channels, 1, weights.shape[2]), "the weight")
+    shaped(weights, (channels, 1, weights.shape[2]), "the weight")
     kept = (weights.shape[2] - 1) * dilation
     past = past or ops.full((batch, channels, kept), 0, x.dtype)
-    require_shape(past, (batch, channels, kept), "past_state")
+    shaped(past, (batch, channels, kept), "past_state")
     whole = ops.concat([past, x], 2)
     y = ops.conv(at_least_float32(whole), at_least_float32(weights), dilations=dilation, groups=fixed(channels))
     if bias is not None:
-        require_shape(bias, [channels], "the bias")
+        shaped(bias, (channels,), "the bias")
         y = y + at_least_float32(bias)[:, None]
     return ops.cast(y if activation == "none" else y * ops.sigmoid(y), x.dtype), ops.narrow(whole, 2, length, kept)
 
@@ -237,9 +237,9 @@ def causal_conv_with_state(
 def grouped_matmul(
     x: Output, weights: Output, chosen: Output, bias: Output | None = None, *, transB: int = 0
 ) -> Output:
-    require_rank(x, 2, "the input")
-    require_rank(weights, 3, "the weights")
-    require_shape(chosen, (x.shape[0], *chosen.shape[-1:]), "group_indices")
+    require_rank(x, "the input", 2)
+    require_rank(weights, "the weights", 3)
+    shaped(chosen, (x.shape[0], *chosen.shape[-1:]), "group_indices")
     weights = ops.move_axis(weights, 1, 2) if transB else weights
     rows, groups = x.shape[0], weights.shape[0]
     chosen = unwrapped(chosen, groups)
@@ -252,13 +252,13 @@ def grouped_matmul(
 
 @onnx_op("GeGLU", since=29)
 def gelu_gate(gate: Output, x: Output, *, approximate: str = "none") -> Output:
-    require(approximate in ("none", "tanh"), f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    require_shape(x, gate.shape, "B")
+    one_of("approximate", approximate, ("none", "tanh"))
+    shaped(x, gate.shape, "B")
     return ops.cast(ops.gelu(at_least_float32(gate), approximate == "tanh") * at_least_float32(x), x.dtype)
 
 
 @onnx_op("SwiGLU", since=28)
 def swish_gate(gate: Output, x: Output, *, alpha: float = 1.0) -> Output:
-    require_shape(x, gate.shape, "B")
+    shaped(x, gate.shape, "B")
     gate = at_least_float32(gate)
     return ops.cast(gate * ops.sigmoid(gate * alpha) * at_least_float32(x), x.dtype)

@@ -8,12 +8,11 @@ from dataclasses import dataclass
 
 from ferrule import ops
 from ferrule.errors import ShapeError
+from ferrule.formats.onnx.entries.arguments import widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import broadcast_size, product
-from ferrule.ir.types import is_float
 from ferrule.ops.checks import common_size, require
-from ferrule.ops.elementwise import at_least_float32
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -100,8 +99,8 @@ def einsum(*inputs: Output, equation: str) -> Output:
     terms = sources.split(",")
     require(len(terms) == len(inputs), f"the equation {equation!r} has {len(terms)} terms for {len(inputs)} inputs")
     dtype = inputs[0].dtype
-    if len(inputs) > 2 and is_float(dtype):  # Short floats are rounded once, and not after each product.
-        inputs = tuple(map(at_least_float32, inputs))
+    if len(inputs) > 2:  # Short floats are rounded once, and not after each product.
+        inputs = tuple(map(widen, inputs))
     operands = list(map(_label, terms, inputs))
     labels = _result_labels(target if arrow else None, [label for x in operands for label in x.labels])
     total, *waiting = (x.without_repeats() for x in operands)

@@ -12,7 +12,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.operands import require_shape
+from ferrule.formats.onnx.entries.arguments import shaped
 from ferrule.formats.onnx.entries.packing import unpack_bytes
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
@@ -153,5 +153,5 @@ def dequantize_packed(x: Output, *, format: str, shape: tuple[int, ...], output_
     require(fits, f"the shape {list(shape)} must end in a multiple of {elements}, and hold no negative size")
     count = math.prod(shape) // elements
     require(x.dtype == UINT8, f"the packed data must be bytes, but is {x.type}")
-    require_shape(x, [count * width], "the packed data")
+    shaped(x, (count * width,), "the packed data")
     return ops.cast(ops.reshape(read(Blocks(ops.reshape(x, (count, width)))), shape), dtype_of(output_dtype))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ferrule import ops
 from ferrule.errors import ShapeError
-from ferrule.formats.onnx.entries.operands import require_rank
+from ferrule.formats.onnx.entries.arguments import require_rank
 from ferrule.ir import DType, Output, Size
 from ferrule.ir.sizes import bounds, describe, fixed, may_be_same, product, same
 from ferrule.ir.types import FLOAT64, INT64
@@ -26,7 +26,7 @@ def share(total: Size, heads: Size | None) -> Size:
 
 def unpack_heads(x: Output, heads: int | None) -> Output:
     """From [batch, tokens, heads * width] to [batch, tokens, heads, width]."""
-    require_rank(x, 3, "a tensor of packed heads")
+    require_rank(x, "a tensor of packed heads", 3)
     width = share(x.shape[2], heads)
     return ops.reshape(x, (*x.shape[:2], heads or 0, width))
 
@@ -46,7 +46,7 @@ def after_past(past: Output | None, x: Output) -> Output:
 
 def rotate(x: Output, cosines: Output, sines: Output, interleaved: int) -> Output:
     """Turn pairs of elements by the angles in [batch, tokens, pairs]. Elements beyond the pairs stay as they are."""
-    require_rank(cosines, 3, "the table of angles, once positions are looked up,")
+    require_rank(cosines, "the table of angles, once positions are looked up,", 3)
     pairs, leading = common_size(cosines.shape[-1], sines.shape[-1], "the two tables differ in width"), x.shape[:-1]
     require_broadcasts_to(cosines.shape[:2], (x.shape[0], x.shape[2]))
     turned, rest = ops.split(x, 3, [2 * pairs, x.shape[3] - 2 * pairs])
@@ -110,7 +110,7 @@ class Attending:
 
     def __post_init__(self) -> None:
         for role in ("queries", "keys", "values"):
-            require_rank(getattr(self, role), 4, f"the {role}")
+            require_rank(getattr(self, role), f"the {role}", 4)
         for other in (self.keys, self.values):
             common_size(self.queries.shape[0], other.shape[0], "queries, keys and values differ in batch size")
         common_size(self.keys.shape[1], self.values.shape[1], "keys and values differ in heads")

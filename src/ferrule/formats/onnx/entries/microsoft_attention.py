@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.errors import ShapeError, UnsupportedError
+from ferrule.formats.onnx.entries.arguments import require_rank, shaped
 from ferrule.formats.onnx.entries.heads import (
     Attending,
     after_past,
@@ -22,8 +23,6 @@ from ferrule.formats.onnx.entries.operands import (
     look_up,
     plus,
     refuse_options,
-    require_rank,
-    require_shape,
     resized,
     single_size,
     unwrapped,
@@ -77,7 +76,7 @@ def _self_attention(
 ) -> list[Output]:
     queries, keys, values = (split_heads(part, num_heads) for part in parts)
     if past is not None:
-        require_shape(past, (2, *keys.shape[:2], *past.shape[-2:-1], keys.shape[3]), "past")
+        shaped(past, (2, *keys.shape[:2], *past.shape[-2:-1], keys.shape[3]), "past")
         keys, values = after_past(past[0], keys), after_past(past[1], values)
     offset = keys.shape[2] - queries.shape[2] if unidirectional else None
     result = merge_heads(_padded_attention([queries, keys, values], mask, bias, offset, filter, scale).result())
@@ -105,7 +104,7 @@ def projected_attention(
     output_count: int,
 ) -> list[Output]:
     refuse_options(do_rotary=do_rotary, past_present_share_buffer=past_present_share_buffer)
-    require_rank(weights, 2, "the weights")
+    require_rank(weights, "the weights", 2)
     require(len(qkv_hidden_sizes) in (0, 3), "qkv_hidden_sizes must hold three sizes")
     parts = ops.split(plus(x @ weights, bias), -1, qkv_hidden_sizes or [weights.shape[1] // 3] * 3)
     options = (num_heads, unidirectional, mask_filter_value, scale, output_count)
@@ -141,10 +140,10 @@ def quantized_attention(
 def _three_inputs(query: Output, key: Output | None, value: Output | None, heads: int) -> list[Output]:
     """Queries, keys and values from any of the ways in which MultiHeadAttention packs them."""
     if key is None:
-        require_shape(query, (*query.shape[:2], heads, 3, *query.shape[-1:]), "a query packed with key and value")
+        shaped(query, (*query.shape[:2], heads, 3, *query.shape[-1:]), "a query packed with key and value")
         return [ops.move_axis(query[:, :, :, part], 2, 1) for part in range(3)]
     if value is None:
-        require_shape(key, (*key.shape[:2], heads, 2, *key.shape[-1:]), "a key packed with the value")
+        shaped(key, (*key.shape[:2], heads, 2, *key.shape[-1:]), "a key packed with the value")
         return [split_heads(query, heads), *(ops.move_axis(key[:, :, :, part], 2, 1) for part in range(2))]
     return [split_heads(query, heads), *(x if x.rank == 4 else split_heads(x, heads) for x in (key, value))]
 
@@ -281,8 +280,8 @@ def rotary_embedding_at_positions(
     scale: float = 1.0,
 ) -> Output:
     refuse_options(is_packed_batching=is_packed_batching, scale=scale != 1)
-    require_rank(x, (3, 4), "the input")
-    require_rank(cosines, 2, "cos_cache")
+    require_rank(x, "the input", 3, 4)
+    require_rank(cosines, "cos_cache", 2)
     heads = x if x.rank == 4 else split_heads(x, num_heads or fixed(share(x.shape[2], 2 * cosines.shape[1])))
     if positions.rank < 2:  # The position of the first token.
         positions = (ops.reshape(positions, ()) + ops.iota(heads.shape[2]))[None]

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.heads import share
-from ferrule.formats.onnx.entries.named_activations import activate, standard_op
-from ferrule.formats.onnx.entries.operands import MICROSOFT, look_up, plus, require_rank, require_shape
-from ferrule.formats.onnx.entries.quantized import dequantized, given
+from ferrule.formats.onnx.entries.arguments import one_of, require_rank, shaped
+from ferrule.formats.onnx.entries.convolution import conv
+from ferrule.formats.onnx.entries.named_activations import activate
+from ferrule.formats.onnx.entries.norms import group_norm, layer_norm, rms_norm
+from ferrule.formats.onnx.entries.operands import MICROSOFT, look_up, plus
+from ferrule.formats.onnx.entries.products import gemm
+from ferrule.formats.onnx.entries.quantized import dequantized
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
-from ferrule.ir.sizes import product
 from ferrule.ir.types import INT32
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import at_least_float32
-from ferrule.ops.movement import along_axis
 
 EPSILON = 1e-12
 
@@ -37,7 +40,7 @@ def quick_gelu(x: Output, *, alpha: float = 1.702) -> Output:
 
 @onnx_op("BiasSplitGelu", domain=MICROSOFT)
 def bias_split_gelu(x: Output, bias: Output) -> Output:
-    require_rank(x, 3, "the input")
+    require_rank(x, "the input", 3)
     value, gate = ops.split(x + bias, 2, [x.shape[2] // 2] * 2)
     return value * ops.gelu(gate)
 
@@ -82,9 +85,9 @@ def fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Output:
-    result = standard_op("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
-    parameters = given(alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
-    return activate(result, activation, **parameters)
+    result = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    parameters = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return activate(result, activation, **{name: value for name, value in parameters.items() if value is not None})
 
 
 @onnx_op("FusedConv", domain=MICROSOFT)
@@ -96,28 +99,10 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: tuple[float, ...] = (),
-    auto_pad: str | None = None,
-    dilations: tuple[int, ...] | None = None,
-    group: int = 1,
-    kernel_shape: tuple[int, ...] | None = None,
-    pads: tuple[int, ...] | None = None,
-    strides: tuple[int, ...] | None = None,
+    **window: Any,
 ) -> Output:
-    window = given(auto_pad=auto_pad, dilations=dilations, kernel_shape=kernel_shape, pads=pads, strides=strides)
-    result = plus(standard_op("Conv", x, weights, bias, group=group, **window), residual)
+    result = plus(conv(x, weights, bias, **window), residual)
     return activate(result, activation, *activation_params)
-
-
-def _norm(x: Output, axis: int, epsilon: float, centered: bool, scale: Output, shift: Output | None) -> list[Output]:
-    """The norm over the axes from `axis` on, its mean, and the reciprocal of its deviation."""
-    axes, wide = range(normalize_axis(axis, x.rank), x.rank), at_least_float32(x)
-    result = plus(ops.cast(ops.normalize(x, axes, epsilon, centered), scale.dtype) * scale, shift)
-    mean = ops.reduce_mean(wide, axes, keep=True)
-    if centered:
-        wide = wide - mean
-    else:
-        mean = ops.full(mean.shape, 0, mean.dtype)
-    return [result, mean, 1 / ops.sqrt(ops.reduce_mean(wide * wide, axes, keep=True) + epsilon)]
 
 
 @onnx_op("SimplifiedLayerNormalization")
@@ -125,8 +110,11 @@ def _norm(x: Output, axis: int, epsilon: float, centered: bool, scale: Output, s
 def simplified_layer_normalization(
     x: Output, scale: Output, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> tuple[Output, Output]:
-    result, _, reciprocal = _norm(x, axis, epsilon, False, scale, None)
-    return result, ops.cast(reciprocal, dtype_of(stash_type))
+    wide = at_least_float32(x)
+    squares = ops.reduce_mean(wide * wide, range(normalize_axis(axis, x.rank), x.rank), keep=True)
+    return rms_norm(x, scale, axis=axis, epsilon=epsilon), ops.cast(
+        1 / ops.sqrt(squares + epsilon), dtype_of(stash_type)
+    )
 
 
 @onnx_op("SkipLayerNormalization", domain=MICROSOFT)
@@ -140,7 +128,7 @@ def skip_layer_normalization(
     epsilon: float = EPSILON,
 ) -> list[Output]:
     total = plus(x, bias) + skip
-    return [*_norm(total, -1, epsilon, True, scale, shift), total]
+    return [*layer_norm(total, scale, shift, epsilon=epsilon, output_count=3), total]
 
 
 @onnx_op("SkipSimplifiedLayerNormalization", domain=MICROSOFT)
@@ -148,7 +136,8 @@ def skip_simplified_layer_normalization(
     x: Output, skip: Output, scale: Output, bias: Output | None = None, *, epsilon: float = EPSILON
 ) -> list[Output]:
     total = plus(x, bias) + skip
-    return [*_norm(total, -1, epsilon, False, scale, None), total]
+    result, reciprocal = simplified_layer_normalization(total, scale, epsilon=epsilon)
+    return [result, ops.full(reciprocal.shape, 0, reciprocal.dtype), reciprocal, total]
 
 
 @onnx_op("EmbedLayerNormalization", domain=MICROSOFT)
@@ -166,14 +155,14 @@ def embed_layer_normalization(
     epsilon: float = EPSILON,
     mask_index_type: int = 1,
 ) -> tuple[Output, Output, Output]:
-    require_rank(tokens, 2, "input_ids")
+    require_rank(tokens, "input_ids", 2)
     require((segments is None) == (segment_table is None), "segment_ids and segment_embedding must be given together")
     total = look_up(token_table, tokens) + look_up(position_table, positions or ops.iota(tokens.shape[1]))
     if segments is not None and segment_table is not None:
         total = total + look_up(segment_table, segments)
     counts = ops.full(tokens.shape[:1], 0, INT32)
     if mask is not None:
-        require_shape(mask, tokens.shape, "the mask")
+        shaped(mask, tokens.shape, "the mask")
         counts = ops.reduce_sum(ops.cast(ops.equal(mask, 1), INT32), 1)
     return ops.normalize(total, -1, epsilon) * scale + shift, counts, total
 
@@ -195,7 +184,7 @@ def quantized_embed_layer_normalization(
 
 
 @onnx_op("GroupNorm", domain=MICROSOFT)
-def group_norm(
+def activated_group_norm(
     x: Output,
     scale: Output,
     shift: Output,
@@ -205,10 +194,8 @@ def group_norm(
     channels_last: int = 1,
     epsilon: float = 1e-5,
 ) -> Output:
-    require_rank(x, 4, "the input")
-    require(activation in (0, 1), f"the activation must be 0 for none or 1 for SiLU, not {activation}")
+    require_rank(x, "the input", 4)
+    one_of("activation", activation, (0, 1))
     y = ops.move_axis(at_least_float32(x), 3 if channels_last else 1, 1)
-    rows = ops.reshape(y, (y.shape[0], groups, share(y.shape[1], groups) * product(y.shape[2:])))
-    scale, shift = (along_axis(ops.cast(vector, y.dtype), 1, 4) for vector in (scale, shift))
-    y = ops.reshape(ops.normalize(rows, 2, epsilon), y.shape) * scale + shift
+    y = group_norm(y, scale, shift, num_groups=groups, epsilon=epsilon)
     return ops.cast(ops.move_axis(y * ops.sigmoid(y) if activation else y, 1, 3 if channels_last else 1), x.dtype)

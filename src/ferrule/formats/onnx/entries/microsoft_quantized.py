@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from ferrule import ops
 from ferrule.errors import UnsupportedError
+from ferrule.formats.onnx.entries.arguments import require_rank, scalar, shaped
 from ferrule.formats.onnx.entries.named_activations import standard_op
-from ferrule.formats.onnx.entries.operands import MICROSOFT, plus, refuse_options, require_rank, require_shape
+from ferrule.formats.onnx.entries.operands import MICROSOFT, plus, refuse_options
 from ferrule.formats.onnx.entries.packing import unpack_bytes
+from ferrule.formats.onnx.entries.pooling import average_pool
 from ferrule.formats.onnx.entries.quantized import (
     UINT8,
     dequantized,
     dynamic_quantize_linear,
-    given,
     matmul_integer,
     product_scale,
     requantize,
@@ -65,8 +67,8 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Output:
-    require_rank(a, 2, "A")
-    require_rank(b, 2, "B")
+    require_rank(a, "A", 2)
+    require_rank(b, "B", 2)
     sums = matmul_integer(ops.transpose(a) if transA else a, ops.transpose(b) if transB else b, a_zero, b_zero)
     sums, step = plus(sums, bias), product_scale(a_scale * alpha, b_scale)
     if scale is None:
@@ -75,11 +77,13 @@ def quantized_gemm(
 
 
 def _real(x: Output, scale: Output, zero: Output | None) -> Output:
-    return dequantized(x, ops.reshape(scale, ()), None if zero is None else ops.reshape(zero, ()))
+    return dequantized(x, scalar(scale, "a scale"), None if zero is None else scalar(zero, "a zero point"))
 
 
 def _stored(x: Output, scale: Output, zero: Output | None, dtype: DType) -> Output:
-    return ops.quantize(x, ops.reshape(scale, ()), ops.constant(0, dtype) if zero is None else ops.reshape(zero, ()))
+    return ops.quantize(
+        x, scalar(scale, "a scale"), ops.constant(0, dtype) if zero is None else scalar(zero, "a zero point")
+    )
 
 
 def _register_binary(name: str, function: Callable[[Output, Output], Output]) -> None:
@@ -155,18 +159,12 @@ def quantized_average_pool(
     scale: Output,
     zero: Output | None = None,
     *,
-    kernel_shape: tuple[int, ...],
-    auto_pad: str | None = None,
-    ceil_mode: int = 0,
     channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: tuple[int, ...] | None = None,
-    strides: tuple[int, ...] | None = None,
+    **window: Any,
 ) -> Output:
     channels = -1 if channels_last else 1
-    window = given(auto_pad=auto_pad, kernel_shape=kernel_shape, pads=pads, strides=strides)
     real = ops.move_axis(_real(x, x_scale, x_zero), channels, 1)
-    means = standard_op("AveragePool", real, ceil_mode=ceil_mode, count_include_pad=count_include_pad, **window)
+    means = average_pool(real, **window)
     return _stored(ops.move_axis(means, 1, channels), scale, zero, x.dtype)
 
 
@@ -203,7 +201,7 @@ def matmul_with_packed_weights(
     refuse_options(weight_prepacked=weight_prepacked)
     _require_whole_codes(bits)
     require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
-    require_shape(x, (*x.shape[:-1], K), "A")
+    shaped(x, (*x.shape[:-1], K), "A")
     if same(product(packed.shape), 0):  # A projection that is switched off.
         return plus(ops.full((*x.shape[:-1], N), 0, x.dtype), bias)
     blocks = ceil_divide(K, block_size)
@@ -234,7 +232,7 @@ def gather_block_quantized(
 ) -> Output:
     """Only the chosen rows are dequantised. An index out of range gives zeros, as the op defines."""
     axis, blocked = normalize_axis(gather_axis, data.rank), normalize_axis(quantize_axis, data.rank)
-    require_rank(scales, data.rank, "the scales")
+    require_rank(scales, "the scales", data.rank)
     require(block_size >= 0, f"the block size {block_size} is negative")
     if data.dtype == UINT8:
         _require_whole_codes(bits)

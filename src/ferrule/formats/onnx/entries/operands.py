@@ -2,26 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from ferrule import ops
-from ferrule.errors import ShapeError, UnsupportedError
+from ferrule.errors import UnsupportedError
+from ferrule.formats.onnx.entries.arguments import require_rank, scalar
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import may_be_same, product
-from ferrule.ops.checks import require, show
 from ferrule.ops.known import known_sizes
 
 MICROSOFT = "com.microsoft"
-
-
-def require_rank(x: Output, ranks: int | Sequence[int], role: str) -> None:
-    allowed = [ranks] if isinstance(ranks, int) else ranks
-    require(x.rank in allowed, f"{role} must have {' or '.join(map(str, allowed))} axes, but is {x.type}")
-
-
-def require_shape(x: Output, shape: Sequence[Size], role: str) -> None:
-    if x.rank != len(shape) or not all(map(may_be_same, x.shape, shape)):
-        raise ShapeError(f"{role} must have the shape {show(shape)}, but is {x.type}")
 
 
 def refuse_options(**used: object) -> None:
@@ -32,8 +19,7 @@ def refuse_options(**used: object) -> None:
 
 def single_size(x: Output, role: str) -> Size:
     """The integer in a tensor of one element."""
-    require(may_be_same(product(x.shape), 1), f"{role} must hold one element, but is {x.type}")
-    return known_sizes(x)[0]
+    return known_sizes(scalar(x, role))[0]
 
 
 def unwrapped(indices: Output, size: Size) -> Output:
@@ -56,5 +42,5 @@ def resized(x: Output, axis: int, size: Size, value: float = 0) -> Output:
 
 def look_up(table: Output, rows: Output) -> Output:
     """Rows of a table, none of which may be negative."""
-    require_rank(table, 2, "a table")
+    require_rank(table, "a table", 2)
     return ops.take(table, unwrapped(rows, table.shape[0]))

@@ -7,7 +7,8 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.operands import require_shape, resized, single_size
+from ferrule.formats.onnx.entries.arguments import shaped
+from ferrule.formats.onnx.entries.operands import resized, single_size
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Output, Size
@@ -87,9 +88,7 @@ def unpack(
     words, wanted = ops.move_axis(x, axis, -1), single_size(count, "count")
     require_natural([wanted], "the result")
     groups = ceil_divide(wanted, places)
-    require_shape(
-        words, (*words.shape[:-1], ceil_divide(groups * width, word)), "the input, with its packed axis last,"
-    )
+    shaped(words, (*words.shape[:-1], ceil_divide(groups * width, word)), "the input, with its packed axis last,")
     if places == 1 and word % width == 0:
         codes = unpack_bytes(words, width)
     else:

@@ -9,8 +9,9 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.named_activations import standard_op
-from ferrule.formats.onnx.entries.operands import MICROSOFT, require_shape
+from ferrule.formats.onnx.entries.arguments import scalar, shaped
+from ferrule.formats.onnx.entries.convolution import conv
+from ferrule.formats.onnx.entries.operands import MICROSOFT
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Output
 from ferrule.ir.sizes import ceil_divide, product, same
@@ -29,10 +30,10 @@ def spread(parameter: Output, x: Output, axis: int, block_size: int = 0) -> Outp
         return ops.reshape(parameter, ())
     axis = normalize_axis(axis, x.rank)
     if not block_size:
-        require_shape(parameter, [x.shape[axis]], f"a scale or zero point along axis {axis}")
+        shaped(parameter, (x.shape[axis],), f"a scale or zero point along axis {axis}")
         return along_axis(parameter, axis, x.rank)
     blocks = ceil_divide(x.shape[axis], block_size)
-    require_shape(parameter, with_size(x.shape, axis, blocks), f"a scale or zero point for blocks of {block_size}")
+    shaped(parameter, with_size(x.shape, axis, blocks), f"a scale or zero point for blocks of {block_size}")
     return ops.take(parameter, ops.iota(x.shape[axis]) / block_size, axis)
 
 
@@ -128,8 +129,8 @@ def product_scale(a_scale: Output, b_scale: Output) -> Output:
 
 def requantize(sums: Output, step: Output, scale: Output, zero: Output) -> Output:
     """Integer `sums` that count in units of `step`, on another scale. One factor, so ties fall as in ONNX Runtime."""
-    factor = step / ops.cast(ops.reshape(scale, ()), step.dtype)
-    return ops.quantize(ops.cast(sums, step.dtype) * factor, ops.constant(1, step.dtype), ops.reshape(zero, ()))
+    factor = step / ops.cast(scalar(scale, "a scale"), step.dtype)
+    return ops.quantize(ops.cast(sums, step.dtype) * factor, ops.constant(1, step.dtype), scalar(zero, "a zero point"))
 
 
 @onnx_op("QLinearMatMul", since=10)
@@ -139,29 +140,17 @@ def quantized_matmul(
     return requantize(matmul_integer(a, b, a_zero, b_zero), product_scale(a_scale, b_scale), scale, zero)
 
 
-def given(**attributes: Any) -> dict[str, Any]:
-    """The attributes that a node has, to pass on to another entry."""
-    return {name: value for name, value in attributes.items() if value is not None}
-
-
 @onnx_op("ConvInteger", since=10)
 def conv_integer(
     x: Output,
     weights: Output,
     x_zero: Output | None = None,
     weight_zero: Output | None = None,
-    *,
-    auto_pad: str | None = None,
-    dilations: tuple[int, ...] | None = None,
-    group: int | None = None,
-    kernel_shape: tuple[int, ...] | None = None,
-    pads: tuple[int, ...] | None = None,
-    strides: tuple[int, ...] | None = None,
+    **window: Any,
 ) -> Output:
-    x = _centered(x, None if x_zero is None else ops.reshape(x_zero, ()))
+    x = _centered(x, None if x_zero is None else scalar(x_zero, "a zero point"))
     weights = _centered(weights, None if weight_zero is None else spread(weight_zero, weights, 0))
-    window = given(auto_pad=auto_pad, dilations=dilations, kernel_shape=kernel_shape, pads=pads, strides=strides)
-    return standard_op("Conv", x, weights, **window, **given(group=group))
+    return conv(x, weights, **window)
 
 
 @onnx_op("QLinearConv", since=10)
@@ -177,19 +166,13 @@ def quantized_conv(
     zero: Output,
     bias: Output | None = None,
     *,
-    auto_pad: str | None = None,
     channels_last: int = 0,
-    dilations: tuple[int, ...] | None = None,
-    group: int | None = None,
-    kernel_shape: tuple[int, ...] | None = None,
-    pads: tuple[int, ...] | None = None,
-    strides: tuple[int, ...] | None = None,
+    **window: Any,
 ) -> Output:
-    window = given(auto_pad=auto_pad, dilations=dilations, kernel_shape=kernel_shape, pads=pads, strides=strides)
     x = ops.move_axis(x, -1, 1) if channels_last else x
-    sums = conv_integer(x, weights, x_zero, weight_zero, group=group, **window)
+    sums = conv_integer(x, weights, x_zero, weight_zero, **window)
     if bias is not None:
-        require_shape(bias, [sums.shape[1]], "the bias")
+        shaped(bias, (sums.shape[1],), "the bias")
         sums = sums + along_axis(bias, 1, sums.rank)
-    result = requantize(sums, ops.reshape(x_scale, ()) * spread(weight_scale, sums, 1), scale, zero)
+    result = requantize(sums, scalar(x_scale, "a scale") * spread(weight_scale, sums, 1), scale, zero)
     return ops.move_axis(result, 1, -1) if channels_last else result

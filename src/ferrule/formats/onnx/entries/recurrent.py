@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ferrule import ops
+from ferrule.formats.onnx.entries.arguments import one_of, require_rank, shaped
 from ferrule.formats.onnx.entries.named_activations import PARAMETERS, activate, activation_name
-from ferrule.formats.onnx.entries.operands import MICROSOFT, require_rank, require_shape, unwrapped
+from ferrule.formats.onnx.entries.operands import MICROSOFT, unwrapped
 from ferrule.formats.onnx.entries.quantized import dequantized
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
@@ -99,8 +100,7 @@ class MemoryCell(Cell):
 
 def _backwards(direction: str) -> list[bool]:
     choices = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
-    require(direction in choices, f"the direction {direction!r} is not one of {', '.join(choices)}")
-    return choices[direction]
+    return choices[one_of("direction", direction, choices)]
 
 
 def _functions(
@@ -162,26 +162,26 @@ def _layer(
     layout: int,
     peepholes: Output | None = None,
 ) -> list[Output]:
-    require_rank(x, 3, "X")
-    require_rank(recurrent, 3, "R")
+    require_rank(x, "X", 3)
+    require_rank(recurrent, "R", 3)
     dtype, x = x.dtype, at_least_float32(ops.move_axis(x, 1, 0) if layout else x)
     steps, batch, width = x.shape
     count, size = len(cells), recurrent.shape[2] if hidden_size is None else hidden_size
     rows = cells[0].gates * size
-    require_shape(weights, (count, rows, width), "W")
-    require_shape(recurrent, (count, rows, size), "R")
+    shaped(weights, (count, rows, width), "W")
+    shaped(recurrent, (count, rows, size), "R")
 
     def operand(value: Output | None, shape: tuple[Size, ...], name: str) -> Output:
         if value is None:
             return ops.full(shape, 0, x.dtype)
-        require_shape(value, shape, name)
+        shaped(value, shape, name)
         return ops.cast(value, x.dtype)
 
     bias = operand(bias, (count, 2 * rows), "B")
     state_shape = (batch, count, size) if layout else (count, batch, size)
     firsts = [ops.move_axis(operand(start, state_shape, "an initial state"), bool(layout), 0) for start in starts]
     if lengths is not None:
-        require_shape(lengths, (batch,), "sequence_lens")
+        shaped(lengths, (batch,), "sequence_lens")
         lengths = ops.take(ops.iota(steps + 1), unwrapped(ops.cast(lengths, INT64), steps + 1))  # Checks the range.
     sweeps = []
     for index, (cell, backwards) in enumerate(zip(cells, _backwards(direction), strict=True)):
@@ -269,7 +269,7 @@ def lstm(
 
 def _real_weights(weights: Output, scale: Output, zero: Output) -> Output:
     """Stored as [directions, inputs, gates], with a scale for each direction or for each of its columns."""
-    require_rank(weights, 3, "a quantised weight")
+    require_rank(weights, "a quantised weight", 3)
     scale, zero = (ops.reshape(value, (weights.shape[0], 1, -1)) for value in (scale, zero))
     return ops.move_axis(dequantized(weights, scale, zero), 1, 2)
 

@@ -9,7 +9,8 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.operands import require_rank, require_shape, resized, single_size
+from ferrule.formats.onnx.entries.arguments import require_rank, shaped
+from ferrule.formats.onnx.entries.operands import resized, single_size
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import describe, fixed, may_be_natural, product
@@ -62,7 +63,7 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Output:
-    require_rank(signal, (2, 3), "the signal")
+    require_rank(signal, "the signal", 2, 3)
     wide = at_least_float32(signal if signal.rank == 3 else signal[..., None])  # PyTorch leaves the last axis off.
     _is_complex(wide)
     step, total = single_size(frame_step, "frame_step"), signal.shape[1]
@@ -74,7 +75,7 @@ def stft(
     require(fits, f"frames of {describe(length)} samples do not fit a signal of {describe(total)}")
     frames = ops.take(wide, ops.iota((total - length) // step + 1)[:, None] * step + ops.iota(length), 1)
     if window is not None:
-        require_shape(window, [length], "the window")
+        shaped(window, (length,), "the window")
         frames = frames * ops.cast(window, wide.dtype)[:, None]
     return ops.cast(fourier_transform(frames, count=length // 2 + 1 if onesided else None), signal.dtype)
 
