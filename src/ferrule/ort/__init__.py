@@ -1,0 +1,62 @@
+"""ONNX Runtime's Python API over ferrule: `from ferrule import ort` in place of `import onnxruntime as ort`."""
+
+from typing import Any
+
+from ferrule.ort import capi
+from ferrule.ort.binding import IOBinding
+from ferrule.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+from ferrule.ort.providers import get_available_providers, get_device
+from ferrule.ort.session import InferenceSession, ModelMetadata, NodeArg
+from ferrule.ort.standin import stand_in as _stand_in
+from ferrule.ort.values import OrtValue
+
+__all__ = [
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionIOBinding",
+    "SessionOptions",
+    "__version__",
+    "capi",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "get_version_string",
+    "install",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]
+
+# The release of ONNX Runtime whose interface this follows, since callers compare it with the least that they need.
+__version__ = "1.32.0"
+
+SessionIOBinding = IOBinding
+get_all_providers = get_available_providers
+
+
+def get_version_string() -> str:
+    return __version__
+
+
+def _no_effect(*arguments: Any, **options: Any) -> None:
+    """Accepted for compatibility: ferrule has no telemetry, no logger and no libraries to preload."""
+
+
+disable_telemetry_events = enable_telemetry_events = preload_dlls = _no_effect
+set_default_logger_severity = set_default_logger_verbosity = _no_effect
+
+
+def install() -> None:
+    """From now on, `import onnxruntime` in this process gives ferrule. Call it before importing what needs it."""
+    state = capi.onnxruntime_pybind11_state
+    exceptions = {name: getattr(state, name) for name in state.__all__}
+    _stand_in({name: globals()[name] for name in __all__ if name != "capi"} | exceptions)

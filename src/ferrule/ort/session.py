@@ -1,0 +1,154 @@
+"""`InferenceSession`: a loaded model behind ONNX Runtime's interface."""
+
+from __future__ import annotations
+
+import os
+import threading
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Any
+
+from ferrule import api
+from ferrule.compiler.feeds import unknown_name
+from ferrule.errors import FerruleError
+from ferrule.ort.binding import IOBinding
+from ferrule.ort.options import RunOptions, SessionOptions
+from ferrule.ort.providers import CPU, ProviderOptions, Providers, check_providers
+from ferrule.ort.translation import translated
+from ferrule.ort.values import OrtValue, unwrapped
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output as the file declares it. A size is a number, a name or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+
+
+@dataclass(frozen=True)
+class ModelMetadata:
+    producer_name: str
+    graph_name: str
+    graph_description: str
+    domain: str
+    description: str
+    version: int
+    custom_metadata_map: dict[str, str]
+
+
+class InferenceSession:
+    """Runs one model. Any number of threads may share a session, and it survives `fork` and pickling."""
+
+    def __init__(
+        self,
+        path_or_bytes: str | bytes | os.PathLike[str],
+        sess_options: SessionOptions | None = None,
+        providers: Providers = None,
+        provider_options: ProviderOptions = None,
+        **ignored: Any,
+    ) -> None:
+        check_providers(providers, provider_options)
+        self._options = options = sess_options or SessionOptions()
+        for option in ("optimized_model_filepath", "enable_profiling"):
+            if getattr(options, option):
+                warnings.warn(f"ferrule writes no file for SessionOptions.{option}", stacklevel=2)
+        try:
+            graph = api.load(path_or_bytes)
+            self._program = api.compile(graph, threads=max(options.intra_op_num_threads, 0) or None)
+        except FerruleError as error:
+            raise translated(error) from None
+        declared = graph.metadata["onnx"]
+        self._inputs, self._initializers, self._outputs = (
+            [
+                NodeArg(name, type, [options._named_sizes.get(size, size) for size in shape])
+                for name, type, shape in declared[role]
+            ]
+            for role in ("inputs", "overridable_initializers", "outputs")
+        )
+        self._output_names = [value.name for value in self._outputs]
+        self._metadata = ModelMetadata(*(declared[field.name] for field in fields(ModelMetadata)))
+
+    def run(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
+    ) -> list[Any]:
+        """The named outputs, or all of them if none is named."""
+        try:
+            if isinstance(input_feed, dict) and OrtValue in map(type, input_feed.values()):
+                input_feed = {name: unwrapped(value) for name, value in input_feed.items()}
+            results = self._program.run(input_feed, None if run_options is None else lambda: run_options.terminate)
+        except FerruleError as error:
+            raise translated(error) from None
+        try:
+            return [results[name] for name in output_names or self._output_names]
+        except KeyError as error:
+            raise translated(unknown_name("output", error.args[0], self._output_names)) from None
+
+    def run_with_ort_values(
+        self,
+        output_names: Sequence[str] | None,
+        input_dict_ort_values: Mapping[str, OrtValue],
+        run_options: RunOptions | None = None,
+    ) -> list[OrtValue]:
+        return [OrtValue(result) for result in self.run(output_names, input_dict_ort_values, run_options)]
+
+    def run_async(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        callback: Callable[[list[Any], Any, str], object],
+        user_data: Any,
+        run_options: RunOptions | None = None,
+    ) -> None:
+        """Run on another thread, which then calls `callback(results, user_data, error)`. No error is ""."""
+
+        def work(feeds: dict[str, Any]) -> None:
+            try:
+                results, failure = self.run(output_names, feeds, run_options), ""
+            except Exception as error:  # Whoever waits for the callback must hear of any failure.
+                results, failure = [], str(error) or type(error).__name__
+            callback(results, user_data, failure)
+
+        threading.Thread(target=work, args=(dict(input_feed),), name="ferrule-run-async").start()
+
+    def io_binding(self) -> IOBinding:
+        return IOBinding(self)
+
+    def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
+        iobinding._fill(partial(self.run, run_options=run_options))
+
+    def get_inputs(self) -> list[NodeArg]:
+        return list(self._inputs)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return list(self._outputs)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return list(self._initializers)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return self._metadata
+
+    def get_session_options(self) -> SessionOptions:
+        return self._options
+
+    def get_providers(self) -> list[str]:
+        return [CPU]
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {CPU: {}}
+
+    def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
+        check_providers(providers, provider_options)
+
+    def disable_fallback(self) -> None:
+        """No effect: there is no second provider to fall back to."""
+
+    enable_fallback = disable_fallback
+
+    def end_profiling(self) -> str:
+        """The name of the profile, which is empty because none is written."""
+        return ""

@@ -1,0 +1,123 @@
+"""`OrtValue`: a value that is passed to and from sessions without being copied."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.errors import RunError
+from ferrule.formats.onnx.element_types import NAMES, NUMBERS, dtype_of
+from ferrule.ir import Array, DType
+from ferrule.ir.types import STRING
+from ferrule.ort.providers import require_cpu
+from ferrule.ort.translation import translated
+
+
+def element_dtype(element_type: Any) -> DType:
+    """A NumPy type, or ONNX's number for one."""
+    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+
+
+class OrtValue:
+    """A tensor, sequence, map or empty optional. A tensor shares its memory with the array that it was made from."""
+
+    __slots__ = ("_value",)
+
+    def __init__(self, value: Any) -> None:
+        self._value = value
+
+    @classmethod
+    def ortvalue_from_numpy(
+        cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        require_cpu(device_type)
+        # `data_ptr` promises dense rows in this machine's byte order.
+        array = np.asarray(numpy_obj, order="C")
+        return cls(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
+
+    @classmethod
+    def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
+        """The bits of `data` as elements of another type of the same width, such as bfloat16."""
+        dtype = dtype_of(onnx_element_type)
+        if dtype.itemsize != data.itemsize or STRING in (dtype, data.dtype):
+            raise translated(RunError(f"{data.dtype} elements cannot be read as {dtype}; give numbers of that width"))
+        return cls(cls.ortvalue_from_numpy(data).numpy().view(dtype))
+
+    @classmethod
+    def ortvalue_from_shape_and_type(
+        cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
+    ) -> OrtValue:
+        return cls.ortvalue_from_numpy(np.zeros(shape, element_dtype(element_type)), device_type)
+
+    @classmethod
+    def from_dlpack(cls, data: Any) -> OrtValue:
+        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+
+    def numpy(self) -> Array:
+        if not isinstance(self._value, np.ndarray):
+            raise translated(RunError(f"this OrtValue holds a {type(self._value).__name__}, not a tensor; use run()"))
+        return self._value
+
+    def update_inplace(self, data: Array | OrtValue) -> None:
+        source, target = np.asarray(data), self.numpy()
+        if (source.dtype, source.size) != (target.dtype, target.size):
+            found, held = (f"{array.dtype}{list(array.shape)}" for array in (source, target))
+            raise translated(RunError(f"{found} does not fit an OrtValue of {held}; make a new one"))
+        target[...] = source.reshape(target.shape)
+
+    def shape(self) -> list[int]:
+        return list(self.numpy().shape)
+
+    def data_type(self) -> str:
+        return _type_name(self._value)
+
+    def element_type(self) -> int:
+        return NUMBERS[_dtype(self.numpy())]
+
+    def data_ptr(self) -> int:
+        return self.numpy().ctypes.data
+
+    def tensor_size_in_bytes(self) -> int:
+        return self.numpy().nbytes
+
+    def device_name(self) -> str:
+        return "cpu"
+
+    def has_value(self) -> bool:
+        return self._value is not None
+
+    def is_tensor(self) -> bool:
+        return isinstance(self._value, np.ndarray)
+
+    def is_tensor_sequence(self) -> bool:
+        return isinstance(self._value, list) and all(isinstance(item, np.ndarray) for item in self._value)
+
+    def is_sparse_tensor(self) -> bool:
+        return False
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.numpy().__dlpack_device__()
+
+
+def _dtype(array: Array) -> DType:
+    return STRING if array.dtype.kind in "US" else array.dtype
+
+
+def _type_name(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"tensor({NAMES[_dtype(value)]})"
+    if isinstance(value, list):
+        return f"seq({_type_name(value[0]) if value else ''})"
+    return "map" if isinstance(value, dict) else "optional"
+
+
+def unwrapped(value: Any) -> Any:
+    return value._value if isinstance(value, OrtValue) else value
