@@ -28,8 +28,8 @@ class Context:
     functions: Functions
     # The labels of the calls and control-flow nodes that enclose what is being built, as the end of a label.
     within: str = ""
-    # In a region that may never run, a fault is put off until it does.
-    conditional: bool = False
+    # How many regions enclose it. A region may never run, so a fault in one is put off until it does.
+    regions: int = 0
 
 
 @dataclass(frozen=True)
@@ -57,12 +57,13 @@ class Body:
 
     def detached(self) -> Body:
         """The body for a region of its own, whose `variables` are new parameters."""
-        captured = {
-            name: value
-            and (value.op if isinstance(value.op, Constant) else Parameter(name, renew_symbols(value.type)))()
-            for name, value in self.captured.items()
-        }
-        return Body(self.graph, captured, dataclasses.replace(self.context, conditional=True))
+        captured = dict(self.captured)
+        for name, value in captured.items():
+            if value and isinstance(value.op, Constant):
+                captured[name] = value.op()
+            elif value:
+                captured[name] = Parameter(f"outer {name}", renew_symbols(value.type))()
+        return Body(self.graph, captured, dataclasses.replace(self.context, regions=self.context.regions + 1))
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,7 +187,7 @@ def _now_or_later(application: Application, values: Sequence[Output | None]) -> 
         if isinstance(question, UnknownValue):
             deciding = tuple(index for index, value in enumerate(given) if value == question.value)
     except (ShapeError, RunError, LimitError):
-        if not application.context.conditional:
+        if not application.context.regions:
             raise
         type = OpaqueType()
     return Node(Deferred((type,) * len(node.outputs), node.op_type, application, deciding), given).outputs
