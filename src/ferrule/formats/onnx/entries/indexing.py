@@ -7,12 +7,13 @@ from collections.abc import Sequence
 
 from ferrule import ops
 from ferrule.formats.onnx.entries.arguments import one_of, require_rank, scalar, shaped, widen
+from ferrule.formats.onnx.entries.coordinates import unravel
+from ferrule.formats.onnx.entries.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, product
 from ferrule.ir.types import BOOL, INT64, STRING, is_float
 from ferrule.ops.checks import common_size, normalize_axis, require
-from ferrule.ops.elementwise import as_value
 from ferrule.ops.indexing import indices_along_axis
 from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import along_axis, positions, with_size
@@ -79,11 +80,6 @@ def scatter_nd(x: Output, indices: Output, updates: Output, *, reduction: str = 
     return _scatter(x, coordinates, updates, reduction)
 
 
-def _not_negative(indices: Output, size: Size) -> Output:
-    """For ops that do not count from the end: a negative index is moved to where it is reported as out of range."""
-    return ops.where(ops.less(indices, 0), indices - size, indices)
-
-
 @onnx_op("TensorScatter")
 def tensor_scatter(
     cache: Output, update: Output, starts: Output | None = None, *, axis: int = -2, mode: str = "linear"
@@ -97,7 +93,7 @@ def tensor_scatter(
         places = places + along_axis(shaped(starts, cache.shape[:1], "write_indices"), 0, axis + 1)
     if one_of("mode", mode, ("linear", "circular")) == "circular":
         places = places % larger(cache.shape[axis], 1)
-    return ops.scatter(cache, [*leading, _not_negative(places, cache.shape[axis])], update)
+    return ops.scatter(cache, [*leading, unwrapped(places, cache.shape[axis])], update)
 
 
 @onnx_op("ReverseSequence")
@@ -107,7 +103,7 @@ def reverse_sequence(x: Output, lengths: Output, *, batch_axis: int = 1, time_ax
     ends = along_axis(shaped(lengths, (x.shape[batch_axis],), "sequence_lens"), batch_axis, 2)
     times = positions(x.shape[:2], time_axis)
     sources = ops.where(ops.less(times, ends) | ops.less(ends, 0), ends - 1 - times, times)
-    return ops.gather(x, indices_along_axis(_not_negative(sources, x.shape[time_axis]), time_axis))
+    return ops.gather(x, indices_along_axis(unwrapped(sources, x.shape[time_axis]), time_axis))
 
 
 @onnx_op("Trilu")
@@ -134,16 +130,6 @@ def compress(x: Output, condition: Output, *, axis: int | None = None) -> Output
     if axis is None:
         x, axis = ops.reshape(x, [product(x.shape)]), 0
     return ops.take(x, ops.true_positions(condition[: x.shape[normalize_axis(axis, x.rank)]]), axis)
-
-
-def unravel(flat: Output, shape: Sequence[Size]) -> list[Output]:
-    """The coordinates of row-major positions."""
-    coordinates = []
-    for size in reversed(shape[1:]):
-        divisor = as_value(larger(size, 1), INT64)
-        coordinates.append(ops.remainder(flat, divisor))
-        flat = flat / divisor
-    return [flat, *reversed(coordinates)]
 
 
 @onnx_op("NonZero")

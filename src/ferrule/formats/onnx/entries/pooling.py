@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ferrule import ops
 from ferrule.formats.onnx.entries.arguments import Ints, counted, one_of, require_rank, shaped, widen
 from ferrule.formats.onnx.entries.convolution import Geometry, is_same_padding, window_geometry
-from ferrule.formats.onnx.entries.indexing import unravel
+from ferrule.formats.onnx.entries.coordinates import clamped, inside, ravel, unravel
+from ferrule.formats.onnx.entries.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Shape, Size
 from ferrule.ir.sizes import product, smaller
@@ -30,23 +30,6 @@ def _rounded_up(geometry: Geometry, ceil_mode: int, auto_pad: str) -> Geometry:
 
 def _pool(combine: str, x: Output, geometry: Geometry) -> Output:
     return ops.pool(combine, x, as_ints(geometry.window), **geometry.options)
-
-
-def ravel(coordinates: Sequence[Output], shape: Sequence[Size]) -> Output:
-    """The row-major positions of coordinates."""
-    flat = coordinates[0]
-    for coordinate, size in zip(coordinates[1:], shape[1:], strict=True):
-        flat = flat * size + coordinate
-    return flat
-
-
-def inside(coordinates: Sequence[Output], shape: Sequence[Size]) -> Output:
-    tests = (ops.greater_equal(at, 0) & ops.less(at, size) for at, size in zip(coordinates, shape, strict=True))
-    return functools.reduce(ops.bitwise_and, tests)
-
-
-def clamped(coordinates: Sequence[Output], shape: Sequence[Size]) -> list[Output]:
-    return [ops.clip(at, 0, size - 1) for at, size in zip(coordinates, shape, strict=True)]
 
 
 def _winners(x: Output, largest: Output, geometry: Geometry, column_major: bool) -> Output:
@@ -171,5 +154,6 @@ def max_unpool(
     shape: Shape = (*x.shape[:2], *((n - 1) * stride + k - low - high for n, stride, k, low, high in axes))
     if output_shape is not None:
         shape = counted("output_shape", known_sizes(output_shape), x.rank)
-    flat = ops.scatter(ops.full([product(shape)], 0, x.dtype), [shaped(indices, x.shape, "the indices")], x)
+    places = unwrapped(shaped(indices, x.shape, "the indices"), product(shape))
+    flat = ops.scatter(ops.full([product(shape)], 0, x.dtype), [places], x)
     return ops.reshape(flat, shape)

@@ -1,14 +1,18 @@
-"""Matrix products."""
+"""Matrix products and determinants."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.formats.onnx.entries.arguments import as_real, require_rank, within
 from ferrule.formats.onnx.registry import onnx_op
-from ferrule.ir import Output
+from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import is_float
+from ferrule.ops.checks import common_size
+from ferrule.ops.opaque import Host
 
 
 @onnx_op("MatMul")
@@ -39,3 +43,15 @@ def gemm(
         c = ops.cast(within(c, result), result.dtype)
         result = result + (c if beta == 1 else c * beta)
     return ops.cast(result, a.dtype)
+
+
+def _determinants(x: Array) -> tuple[Array]:
+    with np.errstate(all="ignore"):
+        return (np.asarray(np.linalg.det(x.astype(np.float64))).astype(x.dtype),)
+
+
+@onnx_op("Det")
+def determinant(x: Output) -> Output:
+    require_rank(x, "the input", 2, math.inf)
+    common_size(x.shape[-2], x.shape[-1], "the matrices must be square")
+    return ops.reshape(Host((TensorType(x.dtype, x.shape[:-2]),), "Det", _determinants)(x), x.shape[:-2])

@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.formats.onnx.entries.arguments import Ints, as_real, counted, distinct_axes, one_of, shaped
+from ferrule.formats.onnx.entries.coordinates import cubic_weight, inside, neighbors
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size, Undecided
 from ferrule.ir.sizes import ceil_divide, larger, same
@@ -30,13 +31,6 @@ _ROUNDINGS = {
     "floor": ops.floor,
     "ceil": ops.ceil,
 }
-
-
-def cubic_weight(distance: Output, a: float) -> Output:
-    """Keys' cubic convolution kernel, for distances from 0 up."""
-    near = (distance * (a + 2) - (a + 3)) * distance * distance + 1
-    far = ops.where(ops.less(distance, 2), (((distance - 5) * distance + 8) * distance - 4) * a, 0)
-    return ops.where(ops.less_equal(distance, 1), near, far)
 
 
 @dataclass(frozen=True)
@@ -67,6 +61,9 @@ class Stretch:
         if self.scale is not None:
             return self.scale, ops.constant(1, FLOAT32)
         return as_value(self.new, FLOAT64), as_value(self.old, FLOAT64)
+
+    def take(self, x: Output, index: Output) -> Output:
+        return ops.take(x, ops.clip(index, 0, self.old - 1), self.axis)
 
 
 @dataclass(frozen=True)
@@ -115,53 +112,44 @@ class Resampling:
         if rounding == "by_direction":
             divisor, multiplier = stretch.ratio
             at, rounding = ops.where(ops.less(divisor, multiplier), ops.ceil(at), at), "floor"
-        return ops.take(x, ops.clip(ops.cast(_ROUNDINGS[rounding](at), INT64), 0, stretch.old - 1), stretch.axis)
-
-    def weight(self, distance: Output, index: Output, size: Size) -> Output:
-        weight = ops.relu(1 - distance) if self.mode == "linear" else cubic_weight(distance, self.cubic_coefficient)
-        if self.exclude_outside:
-            return ops.where(ops.greater_equal(index, 0) & ops.less(index, size), weight, 0)
-        return weight
+        return stretch.take(x, ops.cast(_ROUNDINGS[rounding](at), INT64))
 
     def interpolate(self, x: Output, stretch: Stretch, at: Output) -> Output:
-        axis, size, radius = stretch.axis, stretch.old, 1 if self.mode == "linear" else 2
-        below = ops.floor(at)
-        base, fraction = ops.cast(below, INT64), ops.cast(at - below, x.dtype)
-        if self.antialias:
-            return self.filter(x, stretch, base, fraction, radius)
-        taps = range(1 - radius, 1 + radius)
-        weights = [self.weight(abs(fraction - tap), base + tap, size) for tap in taps]
+        taps = neighbors(at, self.mode, self.cubic_coefficient)
         if self.exclude_outside:
-            total = functools.reduce(ops.add, weights)
-            weights = [weight / total for weight in weights]
+            taps = [(index, ops.where(inside([index], [stretch.old]), weight, 0)) for index, weight in taps]
+            total = functools.reduce(ops.add, [weight for _, weight in taps])
+            taps = [(index, weight / total) for index, weight in taps]
         terms = (
-            ops.take(x, ops.clip(base + tap, 0, size - 1), axis) * along_axis(weight, axis, x.rank)
-            for tap, weight in zip(taps, weights, strict=True)
+            stretch.take(x, index) * along_axis(ops.cast(weight, x.dtype), stretch.axis, x.rank)
+            for index, weight in taps
         )
         return functools.reduce(ops.add, terms)
 
-    def filter(self, x: Output, stretch: Stretch, base: Output, fraction: Output, radius: int) -> Output:
+    def filter(self, x: Output, stretch: Stretch, at: Output) -> Output:
         """Interpolate with a kernel that widens as the axis shrinks, so that the taps are an axis of their own."""
-        divisor, multiplier = stretch.ratio
-        narrowing = ops.cast(ops.minimum(divisor / multiplier, 1), x.dtype)
+        radius, (divisor, multiplier) = 1 if self.mode == "linear" else 2, stretch.ratio
         # The new size may have been rounded up by a half, and a tap too many only gets no weight.
         reach = larger(ceil_divide(2 * radius * stretch.old, larger(2 * stretch.new - 1, 1)), radius)
-        taps = ops.iota(2 * reach) - (reach - 1)
-        index = base[:, None] + taps
-        weights = self.weight(abs(fraction[:, None] - ops.cast(taps, x.dtype)) * narrowing, index, stretch.old)
+        index = ops.cast(ops.floor(at), INT64)[:, None] + (ops.iota(2 * reach) - (reach - 1))
+        narrowing = ops.cast(ops.minimum(divisor / multiplier, 1), at.dtype)
+        distance = ops.cast(abs(at[:, None] - ops.cast(index, at.dtype)) * narrowing, x.dtype)
+        weights = ops.relu(1 - distance) if self.mode == "linear" else cubic_weight(distance, self.cubic_coefficient)
+        if self.exclude_outside:
+            weights = ops.where(inside([index], [stretch.old]), weights, 0)
         weights = weights / ops.reduce_sum(weights, 1, keep=True)
         weights = ops.reshape(weights, (*weights.shape, *(1,) * (x.rank - stretch.axis - 1)))
-        seen = ops.take(x, ops.clip(index, 0, stretch.old - 1), stretch.axis)
-        return ops.reduce_sum(ops.where(ops.equal(weights, 0), 0, seen * weights), stretch.axis + 1)
+        return ops.reduce_sum(ops.where(ops.equal(weights, 0), 0, stretch.take(x, index) * weights), stretch.axis + 1)
 
     def apply(self, x: Output, stretches: Sequence[Stretch], regions: Output | None = None) -> Output:
         """`regions` is [2, len(stretches)]: where each crop starts and ends."""
         require_natural([stretch.new for stretch in stretches], "the result")
         y = x if self.mode == "nearest" or not stretches else as_real(x)
+        resample = self.nearest if self.mode == "nearest" else self.filter if self.antialias else self.interpolate
         outside = []
         for index, stretch in enumerate(stretches):
             at = self.source_positions(stretch, None if regions is None else (regions[0, index], regions[1, index]))
-            y = self.nearest(y, stretch, at) if self.mode == "nearest" else self.interpolate(y, stretch, at)
+            y = resample(y, stretch, at)
             if regions is not None:
                 outside.append(along_axis(ops.less(at, 0) | ops.greater(at, stretch.old - 1), stretch.axis, x.rank))
         if outside:

@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule import ops
 from ferrule.formats.onnx.entries.arguments import Ints, counted, distinct_axes, one_of, scalar
+from ferrule.formats.onnx.entries.coordinates import mirrored
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import bounds, ceil_divide, larger, smaller
@@ -79,7 +80,7 @@ def _extend(x: Output, axis: int, before: Size, after: Size, mode: str) -> Outpu
     elif mode == "wrap":
         places = places % larger(size, 1)
     else:
-        places = (size - 1) - abs(places % larger(2 * size - 2, 1) - (size - 1))
+        places = mirrored(places, size)
     return ops.take(x, places, axis)
 
 

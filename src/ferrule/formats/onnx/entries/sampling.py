@@ -1,0 +1,141 @@
+"""Ops that read an image between its pixels, or write windows back into one."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from ferrule import ops
+from ferrule.formats.onnx.entries.arguments import Ints, as_real, counted, one_of, require_rank, shaped, widen
+from ferrule.formats.onnx.entries.convolution import add_bias, explicit_geometry, kernel_window, window_geometry
+from ferrule.formats.onnx.entries.coordinates import clamped, inside, mirrored, neighbors
+from ferrule.formats.onnx.registry import onnx_op
+from ferrule.ir import Output, Size
+from ferrule.ir.sizes import may_be_same, product
+from ferrule.ir.types import INT64
+from ferrule.ops.checks import common_size, require, require_natural
+from ferrule.ops.elementwise import as_value
+from ferrule.ops.known import known_sizes
+from ferrule.ops.movement import positions
+
+
+def _read(x: Output, leading: Sequence[Output], at: Sequence[Output], padding: str, align_corners: bool) -> Output:
+    space = x.shape[len(leading) :]
+    if padding == "reflection":
+        return ops.gather(x, [*leading, *(mirrored(i, n, not align_corners) for i, n in zip(at, space, strict=True))])
+    seen = ops.gather(x, [*leading, *clamped(at, space)])
+    return ops.where(inside(at, space), seen, 0) if padding == "zeros" else seen
+
+
+def weighted_neighbors(
+    x: Output, leading: Sequence[Output], at: Sequence[Output], mode: str, padding: str, align_corners: bool = False
+) -> Iterator[Output]:
+    """The terms whose sum is `x[*leading, *at]`, where `leading` are integers and `at` lie between elements."""
+    if padding != "reflection":
+        # Far outside, nothing depends on how far. An infinite position would have no fraction.
+        at = [ops.clip(place, -3, size + 2) for place, size in zip(at, x.shape[len(leading) :], strict=True)]
+    for corner in itertools.product(*(neighbors(place, mode) for place in at)):
+        indices, weights = zip(*corner, strict=True)
+        weight = ops.cast(functools.reduce(ops.multiply, weights), x.dtype)
+        yield _read(x, leading, indices, padding, align_corners) * weight
+
+
+@onnx_op("GridSample")
+def grid_sample(
+    x: Output, grid: Output, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Output:
+    mode = one_of("mode", mode, ("nearest", "linear", "cubic", "bilinear", "bicubic")).removeprefix("bi")
+    one_of("padding_mode", padding_mode, ("zeros", "border", "reflection"))
+    require_rank(x, "the input", 3, math.inf)
+    require_rank(grid, "the grid", x.rank)
+    grid = widen(shaped(grid, (x.shape[0], *grid.shape[1:-1], x.rank - 2), "the grid"))
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    leading, at = [positions(shape, 0), positions(shape, 1)], []
+    for axis, size in enumerate(x.shape[2:]):
+        shifted = grid[:, None, ..., -1 - axis] + 1  # The grid lists the last axis first.
+        at.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
+    if mode == "nearest":
+        return _read(x, leading, [ops.cast(ops.round(place), INT64) for place in at], padding_mode, bool(align_corners))
+    terms = weighted_neighbors(as_real(x), leading, at, mode, padding_mode, bool(align_corners))
+    return ops.cast(functools.reduce(ops.add, terms), x.dtype)
+
+
+@onnx_op("AffineGrid")
+def affine_grid(theta: Output, size: Output, *, align_corners: int = 0) -> Output:
+    sizes = tuple(known_sizes(size))
+    require(len(sizes) in (4, 5), f"size must have 4 or 5 entries, but has {len(sizes)}")
+    space, rank = sizes[2:], len(sizes) - 2
+    matrix = widen(shaped(theta, (sizes[0], rank, rank + 1), "theta"))
+    matrix = ops.unsqueeze(matrix, range(1, rank + 1))
+    grid = matrix[..., rank]
+    for axis, count in enumerate(space):
+        steps, length = ops.cast(positions((*space, 1), axis), grid.dtype), as_value(count, grid.dtype)
+        place = steps * 2 / ops.maximum(length - 1, 1) if align_corners else (steps * 2 + 1) / length
+        grid = grid + matrix[..., rank - 1 - axis] * (place - 1)
+    return ops.cast(grid, theta.dtype)
+
+
+def _share(total: Size, parts: Size, what: str) -> Size:
+    require(not isinstance(parts, int) or parts > 0, f"{what} cannot be shared among {parts} parts")
+    require(may_be_same(total % parts, 0), f"{what} cannot be shared equally among {parts} parts")
+    return total // parts
+
+
+@onnx_op("DeformConv")
+def deform_conv(
+    x: Output,
+    weights: Output,
+    offsets: Output,
+    bias: Output | None = None,
+    mask: Output | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Output:
+    geometry = window_geometry(x, kernel_window(weights, kernel_shape), "NOTSET", strides, dilations, pads)
+    (batch, channels), rank, taps = x.shape[:2], x.rank - 2, product(geometry.window)
+    space = geometry.output_space(x.shape[2:])
+    width = _share(channels, offset_group, "the input's channels")
+    common_size(channels, weights.shape[1] * group, "the input's channels do not match the weights")
+    shape = (batch, offset_group, width, *geometry.window, *space)
+
+    offsets = widen(shaped(offsets, (batch, offset_group * taps * rank, *space), "the offsets"))
+    offsets = ops.move_axis(ops.reshape(offsets, (batch, offset_group, 1, *geometry.window, rank, *space)), 3 + rank, 0)
+    at = [offsets[axis] + ops.cast(place, offsets.dtype) for axis, place in enumerate(geometry.coordinates(space))]
+    leading = [positions(shape, 0), positions(shape, 1) * width + positions(shape, 2)]
+    columns = functools.reduce(ops.add, weighted_neighbors(widen(x), leading, at, "linear", "zeros"))
+    if mask is not None:
+        mask = widen(shaped(mask, (batch, offset_group * taps, *space), "the mask"))
+        columns = columns * ops.reshape(mask, (*shape[:2], 1, *shape[3:]))
+
+    depth = weights.shape[1] * taps
+    filters = ops.reshape(widen(weights), (group, _share(weights.shape[0], group, "the output channels"), depth))
+    result = filters @ ops.reshape(columns, (batch, group, depth, product(space)))
+    return ops.cast(add_bias(ops.reshape(result, (batch, weights.shape[0], *space)), bias), x.dtype)
+
+
+@onnx_op("Col2Im")
+def columns_to_image(
+    x: Output, image_shape: Output, block_shape: Output, *, dilations: Ints = (), pads: Ints = (), strides: Ints = ()
+) -> Output:
+    require_rank(x, "the input", 3)
+    space = tuple(known_sizes(image_shape))
+    require_natural(space, "the image")
+    geometry = explicit_geometry(counted("block_shape", known_sizes(block_shape), len(space)), strides, dilations, pads)
+    blocks = geometry.output_space(space)
+    common_size(x.shape[2], product(blocks), "the number of blocks does not fit the image")
+    channels = _share(x.shape[1], product(geometry.window), "axis 1 of the input")
+    columns = ops.reshape(widen(x), (x.shape[0], channels, *geometry.window, *blocks))
+    padded = [size + low + high for size, low, high in zip(space, geometry.before, geometry.after, strict=True)]
+    at = [place + low for place, low in zip(geometry.coordinates(blocks), geometry.before, strict=True)]
+    leading = [positions(columns.shape, 0), positions(columns.shape, 1)]
+    image = ops.scatter(ops.full((*columns.shape[:2], *padded), 0, columns.dtype), [*leading, *at], columns, "add")
+    for axis, (low, size) in enumerate(zip(geometry.before, space, strict=True), 2):
+        image = ops.narrow(image, axis, low, size)
+    return ops.cast(image, x.dtype)
