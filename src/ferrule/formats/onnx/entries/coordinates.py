@@ -43,7 +43,7 @@ def mirrored(at: Output, size: Size, repeat_edge: bool = False) -> Output:
     """Fold positions into an axis, as if mirrors stood at its ends."""
     period = larger(2 * size if repeat_edge else 2 * size - 2, 1)
     phase = at % period
-    return ops.minimum(phase, period - repeat_edge - phase)
+    return ops.minimum(phase, ops.subtract(period - repeat_edge, phase))
 
 
 def cubic_weight(distance: Output, a: float = -0.75) -> Output:

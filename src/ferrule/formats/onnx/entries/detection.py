@@ -114,7 +114,8 @@ def max_roi_pool(x: Output, boxes: Output, *, pooled_shape: Ints, spatial_scale:
 
 def _survivors(low: Array, high: Array, order: Array, limit: int, threshold: Array) -> list[int]:
     """Going down `order`, the boxes that overlap no earlier survivor by more than `threshold`."""
-    areas, kept = (high - low).prod(1), []
+    areas = (high - low).prod(1)
+    kept: list[int] = []
     while order.size and len(kept) < limit:
         best, order = order[0], order[1:]
         kept.append(best)

@@ -12,7 +12,7 @@ from ferrule.formats.onnx.entries.coordinates import clamped, inside, ravel, unr
 from ferrule.formats.onnx.entries.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Shape, Size
-from ferrule.ir.sizes import product, smaller
+from ferrule.ir.sizes import larger, product, smaller
 from ferrule.ir.types import INT64, highest, is_float
 from ferrule.ops.checks import require
 from ferrule.ops.known import known_sizes
@@ -20,12 +20,25 @@ from ferrule.ops.movement import positions
 from ferrule.ops.sources import as_ints
 
 
-def _rounded_up(geometry: Geometry, ceil_mode: int, auto_pad: str) -> Geometry:
-    """ceil_mode as more padding: enough for one more window, unless that one would start beyond the input."""
-    if not ceil_mode or is_same_padding(auto_pad):
-        return geometry
-    axes = zip(geometry.after, geometry.strides, geometry.reach, strict=True)
-    return geometry.padded(geometry.before, [smaller(high + stride - 1, reach - 1) for high, stride, reach in axes])
+def _geometries(
+    x: Output, window: Ints, auto_pad: str, strides: Ints, dilations: Ints, pads: Ints, ceil_mode: int
+) -> tuple[Geometry, Geometry]:
+    """The geometry that the attributes declare, and the one with the padding that gives the right size."""
+    declared = window_geometry(x, window, auto_pad, strides, dilations, pads)
+    if is_same_padding(auto_pad):
+        return declared, declared
+    axes = list(zip(x.shape[2:], declared.before, declared.after, declared.strides, declared.reach, strict=True))
+    if ceil_mode:
+        # Enough for one more window, unless that one would start beyond the input.
+        after = [smaller(high + stride - 1, reach - 1) for _, _, high, stride, reach in axes]
+        return declared, declared.padded(declared.before, after)
+    # ONNX's shape inference and ONNX Runtime round toward zero, so a window that nearly fits still gives one element.
+    after = [
+        high if reach <= low + high + 1 else high + smaller(larger(reach - low - high - size, 0), stride - 1)
+        for size, low, high, stride, reach in axes
+    ]
+    declared = declared.padded(declared.before, after)
+    return declared, declared
 
 
 def _pool(combine: str, x: Output, geometry: Geometry) -> Output:
@@ -59,7 +72,7 @@ def max_pool(
     strides: Ints = (),
     output_count: int,
 ) -> list[Output]:
-    geometry = _rounded_up(window_geometry(x, kernel_shape, auto_pad, strides, dilations, pads), ceil_mode, auto_pad)
+    _, geometry = _geometries(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
     largest = _pool("maximum", x, geometry)
     if output_count == 1:
         return [largest]
@@ -70,7 +83,7 @@ def _cell_counts(x: Output, declared: Geometry, used: Geometry, count_padding: b
     """How many cells each window averages. Those that only ceil_mode adds never count."""
     space, none = x.shape[2:], (0,) * (x.rank - 2)
     if count_padding:
-        kept = tuple(map(smaller, declared.after, used.after))
+        kept = declared.after if declared == used else tuple(map(smaller, declared.after, used.after))
         space = tuple(size + low + high for size, low, high in zip(space, declared.before, kept, strict=True))
         used = used.padded(none, [high - part for high, part in zip(used.after, kept, strict=True)])
     if used.before == none and used.output_space(space) == used.padded(none, none).output_space(space):
@@ -90,8 +103,8 @@ def average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Output:
-    declared = window_geometry(x, kernel_shape, auto_pad, strides, dilations, pads)
-    used, wide = _rounded_up(declared, ceil_mode, auto_pad), widen(x)
+    declared, used = _geometries(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
+    wide = widen(x)
     return ops.cast(_pool("add", wide, used) / _cell_counts(wide, declared, used, bool(count_include_pad)), x.dtype)
 
 
@@ -115,7 +128,7 @@ def lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Output:
-    geometry = _rounded_up(window_geometry(x, kernel_shape, auto_pad, strides, dilations, pads), ceil_mode, auto_pad)
+    _, geometry = _geometries(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
     return ops.cast(lp_norm(widen(x), p, lambda terms: _pool("add", terms, geometry)), x.dtype)
 
 

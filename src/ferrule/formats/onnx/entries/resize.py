@@ -25,12 +25,18 @@ from ferrule.ops.sources import size_tensor
 _CROP = "tf_crop_and_resize"
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _TRANSFORMS = (*_CENTERED, "align_corners", "asymmetric", "tf_half_pixel_for_nn", _CROP)
-_ROUNDINGS = {
-    "round_prefer_floor": lambda at: ops.ceil(at - 0.5),
-    "round_prefer_ceil": lambda at: ops.floor(at + 0.5),
-    "floor": ops.floor,
-    "ceil": ops.ceil,
-}
+_ROUNDINGS = ("round_prefer_floor", "round_prefer_ceil", "floor", "ceil")
+# A position from a float32 scale such as 2/7 misses a tie by about this much.
+_TIE_TOLERANCE = 1e-6
+
+
+def _rounded(at: Output, rounding: str) -> Output:
+    if rounding in ("floor", "ceil"):
+        return ops.floor(at) if rounding == "floor" else ops.ceil(at)
+    below, slack = ops.floor(at), _TIE_TOLERANCE if at.dtype == FLOAT32 else 0
+    if rounding == "round_prefer_ceil":
+        return ops.where(ops.less(at - below, 0.5 - slack), below, below + 1)
+    return ops.where(ops.less_equal(at - below, 0.5 + slack), below, below + 1)
 
 
 @dataclass(frozen=True)
@@ -112,7 +118,7 @@ class Resampling:
         if rounding == "by_direction":
             divisor, multiplier = stretch.ratio
             at, rounding = ops.where(ops.less(divisor, multiplier), ops.ceil(at), at), "floor"
-        return stretch.take(x, ops.cast(_ROUNDINGS[rounding](at), INT64))
+        return stretch.take(x, ops.cast(_rounded(at, rounding), INT64))
 
     def interpolate(self, x: Output, stretch: Stretch, at: Output) -> Output:
         taps = neighbors(at, self.mode, self.cubic_coefficient)

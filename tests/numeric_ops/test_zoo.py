@@ -1,0 +1,113 @@
+"""Real models agree with ONNX Runtime, at their listed shapes and at others."""
+
+import importlib.util
+import os
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import ferrule
+
+ZOO = Path(__file__).resolve().parents[3] / "shared" / "zoo" / "zoo.py"
+
+
+@cache
+def load_zoo():
+    if not ZOO.exists():
+        pytest.skip("the zoo is in ../shared, which is absent")
+    spec = importlib.util.spec_from_file_location("zoo", ZOO)
+    sys.modules["zoo"] = zoo = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(zoo)
+    return zoo
+
+
+def model_path(zoo, name):
+    folder = Path(os.environ.get("ZOO_DIR") or "~/.cache/ferrule-zoo").expanduser()
+    origin = name
+    while not (folder / f"{origin}.onnx").exists():
+        source = zoo.MODELS[origin].source
+        if isinstance(source, zoo.Export):
+            pytest.skip(f"{origin} must be exported with PyTorch first: run the zoo's script")
+        if not hasattr(source, "original"):
+            break
+        origin = source.original
+    return zoo.path(name)
+
+
+def batch_of_two(zoo, name):
+    first, second = zoo.feeds(name, 1), zoo.feeds(name, 2)
+    return [{key: np.concatenate([first[key], second[key]]) for key in first}]
+
+
+def sentences(zoo, name):
+    (both,) = batch_of_two(zoo, name)
+    return [{key: value[:rows, :length] for key, value in both.items()} for rows, length in ((2, 37), (1, 9))]
+
+
+def crops(*shapes):
+    def feeds(zoo, name):
+        (both,) = batch_of_two(zoo, name)
+        return [{key: value[:n, :, :h, :w] for key, value in both.items()} for n, h, w in shapes]
+
+    return feeds
+
+
+def tokens(zoo, name):
+    return [zoo.smollm2_feeds(np.random.default_rng(1), new, cached) for new, cached in ((5, 0), (1, 5), (3, 17))]
+
+
+def phonemes(zoo, name):
+    listed = zoo.feeds(name, 1)
+    return [listed | {"input": listed["input"][:, :n], "input_lengths": np.array([n], np.int64)} for n in (13, 3)]
+
+
+def streams(zoo, name):
+    voices = np.concatenate([zoo.voice(np.random.default_rng(seed), 288, 8000) for seed in range(3)])
+    return [{"input": voices, "state": np.zeros((2, 3, 128), np.float32), "sr": np.array(8000, np.int64)}]
+
+
+def none(zoo, name):
+    return []
+
+
+# For each model: the largest error over the largest value that is allowed, and feeds of other shapes.
+MODELS = {
+    "resnet50": (1e-4, batch_of_two),
+    "vit": (1e-4, batch_of_two),
+    "whisper_encoder": (1e-4, none),
+    "smollm2": (1e-4, tokens),
+    "smollm2_prefill": (1e-4, none),
+    "minilm": (1e-4, sentences),
+    "piper": (1e-3, phonemes),
+    "silero_vad": (1e-4, streams),
+    "magika": (1e-4, batch_of_two),
+    "ocr_detect": (1e-3, crops((2, 96, 160), (1, 64, 32))),
+    "ocr_recognise": (1e-4, crops((2, 48, 173), (1, 48, 40))),
+    # One activation that rounds the other way moves all that follow it by a step.
+    "resnet50_int8": (5e-2, batch_of_two),
+    "minilm_int8": (5e-2, sentences),
+}
+
+
+def test_every_model_is_listed():
+    assert MODELS.keys() == load_zoo().MODELS.keys()
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_model_agrees_with_onnxruntime(name):
+    onnxruntime, zoo = pytest.importorskip("onnxruntime"), load_zoo()
+    path, (tolerance, other_feeds) = model_path(zoo, name), MODELS[name]
+    requests = [zoo.feeds(name), *other_feeds(zoo, name)]
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    expected = [session.run(None, feeds) for feeds in requests]
+    del session
+    program = ferrule.compile(ferrule.load(path))
+    for feeds, wanted in zip(requests, expected, strict=True):
+        for (output, ours), theirs in zip(program.run(feeds).items(), wanted, strict=True):
+            where = f"{output} for {[value.shape for value in feeds.values()][:3]}"
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
+            assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max(), where
+    assert program.host_ops == []
