@@ -32,6 +32,7 @@ from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_same, same
 from ferrule.ir.types import INT64
 from ferrule.ops.checks import require
+from ferrule.ops.sources import size_tensor
 
 # What ONNX Runtime adds to the score of a padding key. Being finite, it leaves a row of nothing but padding defined.
 FILTER_VALUE = -10000.0
@@ -175,6 +176,8 @@ def multi_head_attention(
         # Keys and values that come as heads are a cache, and have had their bias.
         for index in range(1 if key is not None and key.rank == 4 else 3):
             heads[index] += ops.reshape(offsets[index], (num_heads, 1, heads[index].shape[3]))
+    if unidirectional and not may_be_same(heads[0].shape[2], heads[1].shape[2]):
+        raise UnsupportedError("unidirectional is not defined for queries and keys of unequal length; give a mask")
     heads[1:] = after_past(past_key, heads[1]), after_past(past_value, heads[2])
     offset = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
     attending = _padded_attention(heads, mask, attention_bias, offset, mask_filter_value, scale)
@@ -242,20 +245,25 @@ def group_query_attention(
     else:
         queries, keys, values = map(split_heads, (query, key, value), (num_heads, kv_num_heads, kv_num_heads))
     batch, _, tokens, _ = queries.shape
-    refuse_options(**{"a key of another length than the query": not may_be_same(keys.shape[2], tokens)})
+    if not may_be_same(keys.shape[2], tokens):
+        raise UnsupportedError("the key and the query differ in length; export the model without shared caches")
     if q_norm_weight is not None:
         queries = ops.normalize(queries, -1, q_norm_epsilon or qk_norm_epsilon, centered=False) * q_norm_weight
     if k_norm_weight is not None:
         keys = ops.normalize(keys, -1, k_norm_epsilon or qk_norm_epsilon, centered=False) * k_norm_weight
+    total = single_size(total_length, "total_sequence_length")
     counts = ops.cast(ops.reshape(last_positions, [batch]), INT64) + 1
     starts = ops.maximum(counts - (tokens if query_counts is None else ops.cast(query_counts, INT64)), 0)
     if do_rotary:
         if cosines is None or sines is None:
             raise ShapeError("do_rotary needs cos_cache and sin_cache")
-        positions = positions or starts[:, None] + ops.iota(tokens)
+        if positions is None:
+            positions = starts[:, None] + ops.iota(tokens)
+        elif query_counts is None:  # A first prompt counts up from the first position, whatever the others are.
+            positions = ops.where(ops.equal(size_tensor(total), tokens), positions[0, 0] + ops.iota(tokens), positions)
         cosines, sines = look_up(cosines, positions), look_up(sines, positions)
         queries, keys = (rotate(x, cosines, sines, rotary_interleaved) for x in (queries, keys))
-    capacity = larger(single_size(total_length, "total_sequence_length"), past_key.shape[2] if past_key else 0)
+    capacity = larger(total, past_key.shape[2] if past_key else 0)
     keys, values = _written(past_key, keys, starts, capacity), _written(past_value, values, starts, capacity)
     window = band(tokens, capacity, starts, max(local_window_size - 1, -1), 0 if causal else -1)
     last = ops.take(ops.iota(capacity), unwrapped(counts - 1, capacity))  # Checks that each sequence fits the cache.

@@ -38,7 +38,7 @@ def dft(x: Output, dft_length: Output | None = None, *, axis: int = 1, inverse: 
     half = length // 2 + 1
     if to_real:  # The other half of the spectrum is the mirror image of the conjugate.
         bins = ops.iota(length)
-        signal = ops.take(resized(signal, -2, half), ops.minimum(bins, length - bins), -2)
+        signal = ops.take(resized(signal, -2, half), ops.minimum(bins, ops.subtract(length, bins)), -2)
         signal = ops.where(ops.less(bins, half)[:, None], signal, signal * np.array([1, -1]))
     result = fourier_transform(resized(signal, -2, length), 1 if inverse else -1, half if onesided > inverse else None)
     if inverse:
