@@ -130,6 +130,8 @@ class Reader:
             (_domain(function.text(10)), function.text(1), function.text(13)): self.function(function)
             for function in message.children(25)
         }
+        for function in functions.values():
+            function.body.require_closed()
         about = {
             "producer_name": message.text(2),
             "graph_name": graph.name,
@@ -144,7 +146,6 @@ class Reader:
     def function(self, message: Message) -> FunctionRecord:
         inputs, outputs = ([(name, Declared()) for name in message.texts(number)] for number in (4, 5))
         body = GraphRecord(message.text(1), inputs, outputs, {}, self.nodes(message.blobs(7), 0))
-        body.require_closed()
         return FunctionRecord(body, dict(self.attribute(blob, 0) for blob in message.blobs(11)), _opsets(message, 9))
 
     def graph(self, message: Message, depth: int) -> GraphRecord:
