@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -38,15 +39,40 @@ class Symbol:
         return Symbol, (self.name, self.serial)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, init=False, repr=False)
 class Call:
-    """A function of sizes that the algebra cannot expand."""
+    """A function of sizes that the algebra cannot expand.
+
+    Each layer of a network nests the sizes of the last one, several times over. So that comparing and printing do not
+    take exponential time, equal calls are one object, and deep ones are printed in part.
+    """
 
     function: str
     arguments: tuple[Size, ...]
+    _hash: int
 
-    def __str__(self) -> str:
-        return f"{self.function}({', '.join(map(str, self.arguments))})"
+    def __new__(cls, function: str, arguments: tuple[Size, ...]) -> Call:
+        key = function, arguments
+        call = super().__new__(cls)
+        vars(call).update(function=function, arguments=arguments, _hash=hash(key))
+        return _calls.setdefault(key, call)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Call, (self.function, self.arguments)
+
+    @cached_property
+    def _text(self) -> str:
+        inside = ", ".join(map(str, self.arguments))
+        return f"{self.function}({inside if len(inside) <= 120 else '...'})"
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+_calls: weakref.WeakValueDictionary[tuple[str, tuple[Size, ...]], Call] = weakref.WeakValueDictionary()
 
 
 Atom: TypeAlias = Symbol | Call
@@ -89,12 +115,16 @@ class Expression:
         return low, high
 
     def __add__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return NotImplemented
         terms = dict(self.terms)
         for monomial, coefficient in _terms(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return _size(terms)
 
     def __mul__(self, other: Size) -> Size:
+        if not _is_size(other):
+            return NotImplemented
         terms: Terms = {}
         for right, b in _terms(other).items():
             for left, a in self.terms:
@@ -111,19 +141,19 @@ class Expression:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other
+        return self + -other if _is_size(other) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
 
     def __floordiv__(self, other: Size) -> Size:
-        return floor_divide(self, other)
+        return floor_divide(self, other) if _is_size(other) else NotImplemented
 
     def __rfloordiv__(self, other: Size) -> Size:
         return floor_divide(other, self)
 
     def __mod__(self, other: Size) -> Size:
-        return self - self // other * other
+        return self - self // other * other if _is_size(other) else NotImplemented
 
     def __rmod__(self, other: Size) -> Size:
         return other - other // self * self
@@ -157,6 +187,10 @@ class Expression:
 
 Size: TypeAlias = int | Expression
 Shape: TypeAlias = tuple[Size, ...]
+
+
+def _is_size(value: object) -> bool:
+    return isinstance(value, Expression) or hasattr(value, "__index__")
 
 
 def _terms(size: Size) -> Terms:

@@ -41,7 +41,9 @@ def _divide(a: Array, b: Array) -> Array:
 
 
 def _power(a: Array, b: Array) -> Array:
-    if a.dtype.kind != "i":
+    if a.dtype.kind == "f":  # NumPy takes a square root for a lone 0.5, which differs at -inf and -0.
+        return np.power(np.where((b == 0.5) & ((a == 0) | np.isinf(a)), np.abs(a), a), b)
+    if a.dtype.kind == "u":
         return np.power(a, b)
     reciprocal = np.where(np.abs(a) == 1, np.where(b & 1, a, 1), 0)
     return np.where(b < 0, reciprocal, np.power(a, np.maximum(b, 0)))

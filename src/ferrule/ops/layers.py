@@ -18,7 +18,7 @@ from ferrule.ops.checks import (
     require_float,
 )
 from ferrule.ops.composite import Composite
-from ferrule.ops.elementwise import at_least_float32, cast, erf, exp, log, sqrt, tanh
+from ferrule.ops.elementwise import at_least_float32, cast, equal, erf, exp, log1p, sqrt, tanh, where
 from ferrule.ops.movement import move_axis
 from ferrule.ops.reduction import Axes, reduce_max, reduce_mean, reduce_sum
 
@@ -113,7 +113,9 @@ def softmax(x: Output, axis: int = -1) -> Output:
 def log_softmax(x: Output, axis: int = -1) -> Output:
     wide = at_least_float32(x)
     shifted = wide - reduce_max(wide, axis, keep=True)
-    return cast(shifted - log(reduce_sum(exp(shifted), axis, keep=True)), x.dtype)
+    top = equal(shifted, 0)  # Leaving one largest term out of the sum keeps log probabilities near zero exact.
+    ties = reduce_sum(cast(top, wide.dtype), axis, keep=True) - 1
+    return cast(shifted - log1p(reduce_sum(where(top, 0, exp(shifted)), axis, keep=True) + ties), x.dtype)
 
 
 def normalize(x: Output, axes: Axes = -1, epsilon: float = 1e-5, centered: bool = True) -> Output:
