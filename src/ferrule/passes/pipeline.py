@@ -7,18 +7,20 @@ from functools import cache
 
 from ferrule.ir import Graph, Node, Output
 from ferrule.ops.composite import Composite
-from ferrule.passes import movement
+from ferrule.passes import algebra, attention, movement, norms, weights
 from ferrule.passes.folding import feeds_integer_product, fold_shape, fold_sizes, folding, merging
+from ferrule.passes.gelu import recognize_gelu
 from ferrule.rewrite import Rule, of, rewrite, rule
 
 
-def _exact_rules(held: Callable[[Output], bool]) -> list[Rule]:
-    return [fold_shape, fold_sizes, merging(), folding(held), *movement.RULES]
+def _basic_rules(held: Callable[[Output], bool]) -> list[Rule]:
+    return [fold_shape, fold_sizes, merging(), folding(held), *movement.RULES, *algebra.EARLY_RULES]
 
 
 def optimize(graph: Graph) -> None:
     """Simplify `graph` in place, in ways that suit every device."""
-    rewrite(graph, _exact_rules(feeds_integer_product))
+    rewrite(graph, [*_basic_rules(feeds_integer_product), *norms.RULES, recognize_gelu, *attention.RULES])
+    rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES])
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:
@@ -35,4 +37,4 @@ def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:
         assert isinstance(root.op, Composite)
         return root if is_kept(root.node) else root.op.decompose(*root.node.sources)
 
-    rewrite(graph, [expand_composite, *_exact_rules(lambda _: True)])
+    rewrite(graph, [expand_composite, *_basic_rules(lambda _: True)])

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import ml_dtypes
 import numpy as np
 
-from ferrule.ir import Array, Node, Output
+from ferrule.ir import Array, DType, Node, Output
 from ferrule.ir.types import is_float
 from ferrule.ops.elementwise import Cast, Elementwise
 from ferrule.ops.indexing import Gather
@@ -65,6 +66,11 @@ def is_moderate(numbers: Array | float, zero: bool = False) -> bool:
     """Whether these are far enough from zero and infinity that regrouping them keeps ordinary numbers in range."""
     sizes = np.abs(np.asarray(numbers, np.float64))
     return bool(((sizes <= 2.0**20) & (zero | (sizes >= 2.0**-40))).all())
+
+
+def is_close(found: float, wanted: float, dtype: DType, tolerance: float) -> bool:
+    """Whether a constant is `wanted`, to within `tolerance` or as nearly as a short float can be."""
+    return abs(found - wanted) <= abs(wanted) * max(tolerance, float(ml_dtypes.finfo(dtype).eps))
 
 
 def scalar_factor(value: Output) -> tuple[Output, float] | None:
