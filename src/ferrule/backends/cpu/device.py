@@ -1,0 +1,33 @@
+"""The CPU's part of the pipeline."""
+
+from __future__ import annotations
+
+import os
+
+from ferrule.backends.cpu.executable import CpuExecutable, Machine
+from ferrule.backends.cpu.rules import RULES
+from ferrule.backends.cpu.scalar import NATIVE_TYPES
+from ferrule.backends.cpu.weights import Weights
+from ferrule.ir import Graph, Node
+from ferrule.llvm.target import current_target
+from ferrule.lower.lowering import lower
+from ferrule.passes import decompose, optimize
+from ferrule.runtime.arenas import Arenas
+from ferrule.runtime.pool import MAX_THREADS
+from ferrule.runtime.system import usable_cores
+
+
+class Cpu:
+    def __init__(self, threads: int | None) -> None:
+        self.target = current_target()
+        self.threads = min(int(threads or usable_cores()), MAX_THREADS)
+        self.weights = Weights()
+        self.machine = Machine(self.target, self.threads, Arenas(), os.environ.get("FERRULE_GUARD") == "1")
+
+    def supports(self, node: Node) -> bool:
+        return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
+
+    def build(self, graph: Graph) -> CpuExecutable:
+        optimize(graph)
+        decompose(graph, keep=lambda node: type(node.op) in RULES)
+        return CpuExecutable(lower(graph, RULES, self), self.machine)

@@ -1,0 +1,135 @@
+"""Attention in blocks of keys with an online softmax, so that no matrix of scores is ever stored.
+
+Scores are computed transposed: keys are the tile's rows and a few queries fill the lanes. Then neither keys nor values
+need packing, and the softmax runs down whole vectors with no work across lanes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.emitter import Emitter, Writer
+from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles, choose_tile
+from ferrule.ir.sizes import ceil_divide
+from ferrule.ir.types import FLOAT32, INT64
+from ferrule.llvm import maths
+from ferrule.lower.steps import Kernel
+from ferrule.lower.views import View
+
+# Tiles of keys in a block, whose scores and values stay in the nearest cache.
+BLOCK_TILES = 22
+
+
+@dataclass(frozen=True)
+class BlockedAttention(Kernel):
+    """The store's axes are (*batch, queries, value width), and all views have that batch.
+
+    `values` may be read up to a whole vector past its width. `mask` is (*batch, keys, queries), with stride 0 or 1
+    along queries, and may be read up to a tile's width past its end.
+    """
+
+    queries: View
+    keys: View
+    values: View
+    mask: View | None
+    scale: float
+    tile: Tile
+
+
+def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
+    f, tile, mask = k.f, kernel.tile, kernel.mask
+    lanes, span = tile.lanes, tile.width
+    *batch, queries, width = kernel.store.view.shape
+    keys, depth = kernel.keys.shape[-2:]
+    assert isinstance(width, int) and isinstance(depth, int)
+    mixing = replace(choose_tile(k.target, FLOAT32, width), row_step=span, panel_step=None)
+    pitch, most = ceil_divide(width, mixing.width) * mixing.width, BLOCK_TILES * tile.rows
+    # The last panel of queries is filled up with copies of the last query, whose results are not stored.
+    mixed_rows = queries if isinstance(queries, int) and queries < span else span
+
+    panel, scores = k.scratch(FLOAT32, depth * span), k.scratch(FLOAT32, most * span)
+    key_rows, score_rows = k.scratch(INT64, tile.rows), k.scratch(INT64, span)
+    totals, part = k.scratch(FLOAT32, span * pitch), k.scratch(FLOAT32, mixing.rows * pitch)
+    factors = k.scratch(FLOAT32, span)
+    key_split = RowSplit(k, k.size(keys) if isinstance(keys, int) else f.greatest(k.size(keys), 1), tile)
+    query_split = RowSplit(k, mixed_rows, mixing)
+    scoring_tiles, mixing_tiles = Tiles(k, tile, key_split.heights), Tiles(k, mixing, query_split.heights, width)
+    blocks = ceil_divide(keys, most)
+    with f.loop(0, span) as query:
+        score_rows[query] = (scores + query).address()
+
+    cost = (keys * (depth + width + 24) * tile.vectors) // 2 + depth * span
+    with k.each_unit((*batch, ceil_divide(queries, span)), cost) as (*position, number):
+        first = number * span
+        count = f.least(span, k.size(queries) - first)
+        with f.loop(0, span, lanes) as start:
+            rows = [k.at(kernel.queries, [*position, first + f.least(start + i, count - 1)]) for i in range(lanes)]
+            with f.loop(0, depth) as index:
+                column = k.offset([index], kernel.queries.strides[-1:])
+                panel[index * span + start] = f.vector([row[column] for row in rows]) * kernel.scale
+        with f.loop(0, mixed_rows * pitch, lanes) as index:
+            totals[index] = f.constant(0, FLOAT32, lanes)
+        # Starting from the lowest number and not from minus infinity lets a block be masked out whole.
+        tops = [f.variable(f.constant(np.finfo(np.float32).min, FLOAT32, lanes)) for _ in range(tile.vectors)]
+        sums = [f.variable(f.constant(0, FLOAT32, lanes)) for _ in range(tile.vectors)]
+
+        with f.loop(0, k.size(blocks)) as block:
+            first_tile, end_tile = (n * key_split.count // k.size(blocks) for n in (block, block + 1))
+            top, bottom = key_split.start(first_tile), key_split.start(end_tile)
+            with f.loop(first_tile, end_tile) as index:
+                row = key_split.start(index)
+                for offset in range(tile.rows):
+                    key_rows[offset] = k.at(kernel.keys, [*position, row + offset]).address()
+                scoring_tiles.multiply(
+                    key_split.height(index), key_rows, depth, panel, scores + (row - top) * span, span
+                )
+
+            before = [each.value for each in tops]
+            with f.loop(top, bottom) as key:
+                for j, each in enumerate(tops):
+                    place = scores + ((key - top) * span + j * lanes)
+                    score = place.load(lanes)
+                    if mask is not None:
+                        bias = k.at(mask, [*position, key, first + j * lanes])
+                        place.store(score := score + bias.load(1 if mask.strides[-1] == 0 else lanes))
+                    each.value = f.greatest(each.value, score)  # A NaN is skipped here, and spreads through the sum.
+            for j, (old, each, total) in enumerate(zip(before, tops, sums, strict=True)):
+                factors[j * lanes] = factor = maths.exp_of_negative(old - each.value)
+                total.value *= factor
+            with f.loop(0, bottom - top) as key:
+                for j, (each, total) in enumerate(zip(tops, sums, strict=True)):
+                    place = scores + (key * span + j * lanes)
+                    place.store(weight := maths.exp_of_negative(place.load(lanes) - each.value))
+                    total.value += weight
+
+            with f.loop(0, query_split.count) as index:
+                row, height = query_split.start(index), query_split.height(index)
+                with f.when(f.value(row) < count):
+                    with f.loop(0, pitch // mixing.width) as part_number:
+                        mixing_tiles.multiply(
+                            height,
+                            score_rows + row,
+                            bottom - top,
+                            k.at(kernel.values, [*position, top]) + part_number * mixing.width,
+                            part + part_number * mixing.width,
+                            pitch,
+                            number=part_number,
+                            panel_step=k.size(kernel.values.strides[-2]),
+                        )
+                    with f.loop(0, height) as offset, f.loop(0, width, lanes) as column:
+                        place = totals + ((row + offset) * pitch + column)
+                        new = (part + (offset * pitch + column)).load(lanes)
+                        place.store(f.multiply_add(place.load(lanes), factors[row + offset], new))
+
+        for j, total in enumerate(sums):
+            factors[j * lanes] = f.select(f.value(k.size(keys)) > 0, 1 / total.value, 0)
+        with f.loop(0, count) as query:
+            writer, factor = Writer(k, kernel.store, [*position, first + query]), factors[query]
+
+            def finish(column: Any, n: int) -> None:
+                writer.write(column, n, (totals + (query * pitch + column)).load(n) * factor)
+
+            k.each_vector(width, lanes, finish)

@@ -1,0 +1,173 @@
+"""Reductions, softmax and norms, each with a formula for its input and an epilogue for its result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.backends.cpu import scalar
+from ferrule.backends.cpu.emitter import Emitter, Row, Writer, formula_cost, regroup
+from ferrule.backends.cpu.kernels.product import each_width
+from ferrule.ir import DType
+from ferrule.ir.sizes import ceil_divide, product
+from ferrule.llvm import maths
+from ferrule.llvm.builder import Value
+from ferrule.lower.formula import Formula
+from ferrule.lower.steps import Kernel
+from ferrule.lower.views import coalesced
+from ferrule.ops.reduction import neutral
+
+# Vectors summed side by side, to hide the latency of an addition.
+PARALLEL_SUMS = 4
+# Terms in a partial sum. Rounding error then grows with the number of blocks, not of elements.
+BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Reduction(Kernel):
+    """`source` has the store's axes, then those that are reduced. Lanes run along whichever kind is `innermost`."""
+
+    source: Formula
+    combine: str
+    reduced_innermost: bool
+
+
+@dataclass(frozen=True)
+class RowWise(Kernel):
+    """Softmax ("softmax"), layer norm ("center") or RMS norm ("scale") along the last axis."""
+
+    source: Formula
+    kind: str
+    epsilon: float = 0.0
+
+
+def across_lanes(combine: str, value: Value) -> Value:
+    while value.lanes > 1 and value.lanes % 2 == 0:
+        half = value.lanes // 2
+        value = scalar.compute(combine, value.pick(range(half)), value.pick(range(half, 2 * half)))
+    total = value.lane(0)
+    for lane in range(1, value.lanes):
+        total = scalar.compute(combine, total, value.lane(lane))
+    return total
+
+
+def fold_row(k: Emitter, combine: str, dtype: DType, count: Any, term: Callable[[Any, int], Value]) -> Value:
+    """Combine `term(start, width)` over a row."""
+    f, lanes = k.f, k.target.lanes(dtype.itemsize)
+    nothing, step = f.constant(neutral(combine, dtype), dtype, lanes), lanes * PARALLEL_SUMS
+    total, rest, whole = (
+        f.variable(nothing),
+        f.variable(f.constant(neutral(combine, dtype), dtype)),
+        count // step * step,
+    )
+    if not isinstance(whole, int) or whole:
+        with f.loop(0, whole, step * BLOCK) as block:
+            parts = [f.variable(nothing) for _ in range(PARALLEL_SUMS)]
+            with f.loop(block, f.least(block + step * BLOCK, whole), step) as start:
+                for index, part in enumerate(parts):
+                    part.value = scalar.compute(combine, part.value, term(start + index * lanes, lanes))
+            for part in parts:
+                total.value = scalar.compute(combine, total.value, part.value)
+
+    def leftover(start: Any, width: int) -> None:
+        value, sum = term(whole + start, width), total if width == lanes else rest
+        sum.value = scalar.compute(combine, sum.value, value if width == lanes else across_lanes(combine, value))
+
+    k.each_vector(count - whole, lanes, leftover)
+    return scalar.compute(combine, across_lanes(combine, total.value), rest.value)
+
+
+def emit_reduction(kernel: Reduction, k: Emitter) -> None:
+    f, source, dtype = k.f, kernel.source, kernel.source.dtype
+    rank = len(kernel.store.view.shape)
+    kept_part = source.with_strides(source.shape[:rank], (load.strides[:rank] for load in source.loads))
+    (kept,), store, (kept_part,) = regroup([rank], kernel.store, kept_part)
+    reduced, reduced_strides = coalesced(source.shape[rank:], [load.strides[rank:] for load in source.loads])
+    strides = [load.strides + more for load, more in zip(kept_part.loads, reduced_strides, strict=True)]
+    source = source.with_strides((*kept, *reduced), strides)
+    combine, lanes = "add" if kernel.combine == "mean" else kernel.combine, k.target.lanes(dtype.itemsize)
+    count = product(reduced)
+
+    def finished(total: Value) -> Value:
+        return total / f.value(k.size(count)).to(dtype) if kernel.combine == "mean" else total
+
+    if kernel.reduced_innermost:
+        with k.each_unit(kept, formula_cost(source) * ceil_divide(count, lanes) + 10) as position:
+            total = f.variable(f.constant(neutral(combine, dtype), dtype))
+            with ExitStack() as loops:
+                row = Row(k, source, [*position, *(loops.enter_context(f.loop(0, k.size(n))) for n in reduced[:-1])])
+                total.value = scalar.compute(
+                    combine, total.value, fold_row(k, combine, dtype, k.size(reduced[-1]), row.compute)
+                )
+            Writer(k, store, position[:-1]).write(position[-1], 1, finished(total.value))
+        return
+
+    rank, span = len(kept), lanes * PARALLEL_SUMS
+    source = source.transposed([*range(rank - 1), *range(rank, rank + len(reduced)), rank - 1])
+    grid = (*kept[:-1], ceil_divide(kept[-1], span))
+    with k.each_unit(grid, formula_cost(source) * count * PARALLEL_SUMS + 10) as (*position, chunk):
+
+        def reduce_columns(pieces: list[tuple[Any, int]]) -> None:
+            def empty() -> list[Any]:
+                return [f.variable(f.constant(neutral(combine, dtype), dtype, width)) for _, width in pieces]
+
+            totals = empty()
+            with ExitStack() as loops:
+                outer = [loops.enter_context(f.loop(0, k.size(size))) for size in reduced[:-1]]
+                block = loops.enter_context(f.loop(0, k.size(reduced[-1]), BLOCK))
+                parts = empty()
+                with f.loop(block, f.least(block + BLOCK, k.size(reduced[-1]))) as index:
+                    row = Row(k, source, [*position, *outer, index])
+                    for part, piece in zip(parts, pieces, strict=True):
+                        part.value = scalar.compute(combine, part.value, row.compute(*piece))
+                for total, part in zip(totals, parts, strict=True):
+                    total.value = scalar.compute(combine, total.value, part.value)
+            writer = Writer(k, store, position)
+            for total, piece in zip(totals, pieces, strict=True):
+                writer.write(*piece, finished(total.value))
+
+        def reduce_chunk(width: Any) -> None:
+            if isinstance(width, int):
+                reduce_columns([(chunk * span + i, min(lanes, width - i)) for i in range(0, width, lanes)])
+            else:
+                k.each_vector(width, lanes, lambda start, n: reduce_columns([(chunk * span + start, n)]))
+
+        each_width(k, chunk, span, kept[-1], reduce_chunk)
+
+
+def emit_row_wise(kernel: RowWise, k: Emitter) -> None:
+    f, dtype = k.f, kernel.source.dtype
+    (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
+    lanes, count = k.target.lanes(dtype.itemsize), k.size(width)
+    kept = k.scratch(dtype, width)
+    work = formula_cost(source) + formula_cost(store.epilogue) + (12 if kernel.kind == "softmax" else 3)
+    with k.each_unit(rows, work * ceil_divide(width, lanes) + 40) as position:
+        row = Row(k, source, position)
+
+        def keep(start: Any, value: Value) -> Value:
+            kept[start] = value
+            return value
+
+        def mean(term: Callable[[Any, int], Value]) -> Value:
+            return fold_row(k, "add", dtype, count, term) / f.value(count).to(dtype)
+
+        def squared(value: Value) -> Value:
+            return value * value
+
+        if kernel.kind == "softmax":
+            top = fold_row(k, "maximum", dtype, count, lambda i, n: keep(i, row.compute(i, n)))
+            total = fold_row(
+                k, "add", dtype, count, lambda i, n: keep(i, maths.exp_of_negative((kept + i).load(n) - top))
+            )
+            factor = 1 / total
+        else:
+            if kernel.kind == "center":  # Two passes: the difference of two large means would cancel to noise.
+                center = mean(lambda i, n: keep(i, row.compute(i, n)))
+                spread = mean(lambda i, n: squared(keep(i, (kept + i).load(n) - center)))
+            else:
+                spread = mean(lambda i, n: squared(keep(i, row.compute(i, n))))
+            factor = 1 / f.intrinsic("sqrt", spread + kernel.epsilon)
+        writer = Writer(k, store, position)
+        k.each_vector(count, lanes, lambda i, n: writer.write(i, n, (kept + i).load(n) * factor))

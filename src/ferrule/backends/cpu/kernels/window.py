@@ -1,0 +1,87 @@
+"""Depthwise convolution and pooling: channels fill the lanes, and neighbouring results share their loads."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.backends.cpu import scalar
+from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
+from ferrule.backends.cpu.kernels.product import Slide, window_pointer
+from ferrule.ir.sizes import ceil_divide, product
+from ferrule.ir.types import INT64
+from ferrule.lower.steps import Kernel
+from ferrule.lower.views import View
+from ferrule.ops.reduction import neutral
+
+# Results along the last spatial axis that are summed side by side.
+GROUP = 8
+# A wider window is looped over, and not written out tap by tap.
+MAX_UNROLLED_TAPS = 9
+
+
+@dataclass(frozen=True)
+class Window(Kernel):
+    """The store's axes are (batch, *space, channels). `weights`, if there are any, are (taps, channels)."""
+
+    source: View
+    slides: tuple[Slide, ...]
+    weights: View | None
+    combine: str
+
+
+def emit_window(kernel: Window, k: Emitter) -> None:
+    f, source, weights, dtype = k.f, kernel.source, kernel.weights, kernel.source.dtype
+    *outer, width, channels = kernel.store.view.shape
+    *leading, last = kernel.slides
+    _, store, _ = regroup([1] * len(kernel.store.view.shape), kernel.store)
+    lanes = k.target.lanes(dtype.itemsize)
+    group = ceil_divide(width, ceil_divide(width, GROUP)) if isinstance(width, int) else GROUP
+    # A line is a run of taps along the last axis that is written out. The other taps are looped over.
+    unrolled = last.taps if last.taps <= MAX_UNROLLED_TAPS and last.dilation <= 2 else 1
+    line_shape = (*(slide.taps for slide in leading), last.taps // unrolled)
+    lines = product(line_shape)
+    reach = (group - 1) * last.stride + (unrolled - 1) * last.dilation + 1 if unrolled > 1 else group
+    spacing, pitch = (last.stride, 1) if unrolled > 1 else (1, last.stride)
+    entries = ceil_divide(reach, 4) * 4
+
+    table, sums = k.scratch(INT64, lines * entries), k.scratch(dtype, group * channels)
+    padding, nothing = k.scratch(dtype, channels), neutral(kernel.combine, dtype)
+    k.each_vector(k.size(channels), lanes, lambda c, n: (padding + c).store(f.constant(nothing, dtype, n)))
+    cost = group * ceil_divide(channels, lanes) * (lines * unrolled // 2 + 1 + formula_cost(store.epilogue))
+    with k.each_unit((*outer, ceil_divide(width, group)), cost) as (item, *place, number):
+        first, image = number * group, k.at(source, [item])
+        with f.loop(0, lines) as line:
+            *taps, tap = k.unflatten(line, line_shape)
+            reaches = [slide.reach(k, *pair) for slide, *pair in zip(leading, place, taps, strict=True)]
+            index = f.ramp(entries) * pitch + (first * last.stride + tap * last.dilation - k.size(last.before))
+            # The group may overhang the last result, so its taps are checked even where no padding is.
+            across = (index * k.size(last.step), index.within(k.size(source.shape[-2])))
+            table[line * entries] = window_pointer(k, image, [*reaches, across], padding)
+
+        def sum_channels(channel: Any, count: int) -> None:
+            totals = [f.variable(f.constant(nothing, dtype, count)) for _ in range(group)]
+            with f.loop(0, lines) as line:
+                factors = [
+                    k.at(weights, [line * unrolled + t, channel]).load(count) for t in range(unrolled) if weights
+                ]
+                for entry in range(reach):
+                    uses = [
+                        (i, t)
+                        for i in range(group)
+                        for t in range(unrolled)
+                        if i * spacing + t * last.dilation == entry
+                    ]
+                    if uses:
+                        value = (f.pointer(table[line * entries + entry], dtype) + channel).load(count)
+                    for i, t in uses:
+                        if factors:
+                            totals[i].value = f.multiply_add(value, factors[t], totals[i].value)
+                        else:
+                            totals[i].value = scalar.compute(kernel.combine, totals[i].value, value)
+            for i, total in enumerate(totals):
+                sums[i * k.size(channels) + channel] = total.value
+
+        k.each_vector(k.size(channels), lanes, sum_channels)
+        with f.loop(0, f.least(group, k.size(width) - first)) as i:
+            Writer(k, store, [item, *place, first + i]).copy(sums + i * k.size(channels), 0, k.size(channels), unroll=2)

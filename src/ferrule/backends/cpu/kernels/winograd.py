@@ -1,0 +1,131 @@
+"""3x3 convolution by Winograd's F(4x4, 3x3): 36 products for 16 results where the direct form takes 144.
+
+One kernel does all three phases on a block of patches, so that the transformed values never leave the cache.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.emitter import Emitter, Writer, regroup
+from ferrule.backends.cpu.kernels.product import Slide, each_width, window_pointer
+from ferrule.backends.cpu.kernels.tile import UNROLL, RowSplit, Tile, Tiles
+from ferrule.ir import Array
+from ferrule.ir.sizes import ceil_divide, product
+from ferrule.ir.types import FLOAT32, INT64
+from ferrule.llvm.builder import UINT8, Value
+from ferrule.lower.steps import Kernel
+from ferrule.lower.views import Address, View
+
+RESULTS, SIDE = 4, 6
+POINTS = SIDE * SIDE
+
+# The transforms interpolate at 0, 1, -1, 2, -2 and infinity.
+_WEIGHT_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+
+
+def transform_weights(weights: Array) -> Array:
+    """(out, in, 3, 3) as (36 * in, out)."""
+    taps = weights.transpose(2, 3, 1, 0).reshape(9, -1)
+    return (np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM).astype(np.float32) @ taps).reshape(-1, len(weights))
+
+
+def _transform_inputs(d: Sequence[Value]) -> list[Value]:
+    scaled = d[0].f.multiply_add
+    a, b, c, e = scaled(d[2], -4, d[4]), scaled(d[1], -4, d[3]), d[4] - d[2], d[3] - d[1]
+    return [scaled(d[0] - d[2], 4, c), a + b, a - b, scaled(e, 2, c), scaled(e, -2, c), scaled(e, -4, d[5] - d[3])]
+
+
+def _transform_results(m: Sequence[Value]) -> list[Value]:
+    scaled = m[0].f.multiply_add
+    a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [m[0] + a + c, scaled(d, 2, b), scaled(c, 4, a), scaled(d, 8, b) + m[5]]
+
+
+@dataclass(frozen=True)
+class Winograd(Kernel):
+    """The store's axes are (batch, height, width, channels). `weights` is (panels, 36 * in channels, tile width).
+
+    A unit of work is `block` tiles of patches by one panel. A thread transforms a block once for all its panels.
+    """
+
+    source: View
+    slides: tuple[Slide, Slide]
+    zeros: Address
+    weights: View
+    tile: Tile
+    block: int
+
+
+def emit_winograd(kernel: Winograd, k: Emitter) -> None:
+    f, tile, lanes = k.f, kernel.tile, kernel.tile.lanes
+    batch, height, width, columns = kernel.store.view.shape
+    _, store, _ = regroup([1] * 4, kernel.store)
+    depth, panels = kernel.weights.shape[1] // POINTS, kernel.weights.shape[0]
+    patch_grid = (batch, ceil_divide(height, RESULTS), ceil_divide(width, RESULTS))
+    patches, most = product(patch_grid), kernel.block * tile.rows
+    blocks = ceil_divide(patches, most)
+    # One line more than needed, so that the 36 planes do not all fall into the same cache sets.
+    input_plane, result_plane = most * depth + 16, most * tile.width + 16
+
+    corners, table = k.scratch(INT64, POINTS), k.scratch(INT64, POINTS * most)
+    inputs, results = k.scratch(FLOAT32, POINTS * input_plane), k.scratch(FLOAT32, POINTS * result_plane)
+    halfway, patch_results = k.scratch(FLOAT32, POINTS * lanes), k.scratch(FLOAT32, RESULTS * RESULTS * tile.width)
+    split = RowSplit(k, k.size(patches), tile)
+    tiles = Tiles(k, tile, split.heights, columns)
+    with f.loop(0, POINTS) as point, f.loop(0, most) as row:
+        table[point * most + row] = (inputs + (point * input_plane + row * depth)).address()
+
+    def transform_channels(target: Any, channel: Any, count: int) -> None:
+        for i in range(SIDE):
+            row = [(f.pointer(corners[i * SIDE + j], FLOAT32) + channel).load(count) for j in range(SIDE)]
+            for j, value in enumerate(_transform_inputs(row)):
+                halfway[(i * SIDE + j) * lanes] = value
+        with f.loop(0, SIDE) as j:
+            column = [(halfway + (j + i * SIDE) * lanes).load(count) for i in range(SIDE)]
+            for i, value in enumerate(_transform_inputs(column)):
+                (target + (j * input_plane + channel))[i * SIDE * input_plane] = value
+
+    transformed = f.variable(-1)
+    with k.each_unit((blocks, panels), most * POINTS * depth * tile.vectors // 2) as (block, number):
+        first, end = (n * split.count // k.size(blocks) for n in (block, block + 1))
+        top, bottom = split.start(first), split.start(end)
+        with f.when(transformed.value.differs(block)), f.loop(top, bottom) as patch:
+            transformed.value = block
+            item, y, x = k.unflatten(patch, patch_grid)
+            with f.loop(0, SIDE) as i:
+                reaches = [kernel.slides[0].reach(k, y, i), kernel.slides[1].reach(k, x, f.ramp(SIDE))]
+                corners[i * SIDE] = window_pointer(k, k.at(kernel.source, [item]), reaches, k.pointer(kernel.zeros))
+            target = inputs + (patch - top) * depth
+            k.each_vector(depth, lanes, lambda channel, count: transform_channels(target, channel, count))
+
+        pace = f.least((UNROLL * tile.width * 4 + (end - first) - 1) // (end - first), 128)
+        with f.loop(0, POINTS) as point, f.loop(first, end) as index:
+            row, panel = split.start(index) - top, k.at(kernel.weights, [number, point * depth])
+            ahead = (panel + max(depth, 128) * tile.width).of(UINT8) + (index - first) * pace * (depth // UNROLL)
+            sums = results + (point * result_plane + row * tile.width)
+            rows = table + (point * most + row)
+            tiles.multiply(
+                split.height(index), rows, depth, panel, sums, tile.width, number=number, ahead=(ahead, pace)
+            )
+
+        with f.loop(top, bottom) as patch:
+            item, y, x = k.unflatten(patch, patch_grid)
+            with f.loop(0, f.least(tile.width, columns - number * tile.width), lanes) as channel:
+                sums = results + ((patch - top) * tile.width + channel)
+                rows = [[(sums + (i * SIDE + j) * result_plane).load(lanes) for j in range(SIDE)] for i in range(SIDE)]
+                for j, column in enumerate(zip(*map(_transform_results, rows), strict=True)):
+                    for i, value in enumerate(_transform_results(column)):
+                        (patch_results + channel)[(i * RESULTS + j) * tile.width] = value
+
+            def finish(count: Any, item: Any = item, y: Any = y * RESULTS, x: Any = x * RESULTS) -> None:
+                with f.loop(0, f.least(RESULTS, k.size(height) - y)) as i:
+                    with f.loop(0, f.least(RESULTS, k.size(width) - x)) as j:
+                        source = patch_results + (i * RESULTS + j) * tile.width
+                        Writer(k, store, [item, y + i, x + j]).copy(source, number * tile.width, count, tile.vectors)
+
+            each_width(k, number, tile.width, columns, finish)

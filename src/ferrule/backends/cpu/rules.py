@@ -1,0 +1,145 @@
+"""The CPU's rule for each op that is not a formula."""
+
+from __future__ import annotations
+
+from ferrule import ops
+from ferrule.backends.cpu import products
+from ferrule.backends.cpu.kernels.attention import BlockedAttention
+from ferrule.backends.cpu.kernels.ordered import Ranking, RunningTotal, Scattering
+from ferrule.backends.cpu.kernels.reduce import Reduction, RowWise
+from ferrule.backends.cpu.kernels.tile import choose_tile
+from ferrule.backends.cpu.scalar import register_type
+from ferrule.ir import Node
+from ferrule.ir.sizes import product
+from ferrule.ir.types import BOOL, FLOAT32, INT64
+from ferrule.llvm.builder import UINT8
+from ferrule.lower.formula import Formula, counting
+from ferrule.lower.lowering import Lowering, Rule
+from ferrule.lower.steps import Store
+from ferrule.lower.views import View, dense_view, inverse, permuted, temporary
+from ferrule.ops.checks import broadcast_shapes
+
+
+def _widened(lowering: Lowering, node: Node) -> Formula:
+    formula = lowering.formulas[node.sources[0]]
+    return formula.cast(UINT8 if formula.dtype == BOOL else register_type(formula.dtype))
+
+
+def _axes_last(formula: Formula, axes: tuple[int, ...]) -> tuple[list[int], bool]:
+    """The formula's memory order with `axes` moved to the end, and whether one of them was the fastest already."""
+    natural = formula.natural_order()
+    moving = [axis for axis in natural if formula.shape[axis] != 1]
+    return sorted(natural, key=lambda axis: axis in axes), not moving or moving[-1] in axes
+
+
+def lower_reduce(lowering: Lowering, node: Node) -> Formula:
+    op, source, value = node.op, _widened(lowering, node), node.output()
+    assert isinstance(op, ops.Reduce)
+    order, innermost = _axes_last(source, op.axes)
+    result = temporary(source.dtype, value.shape, source.natural_order())
+    kept = result.transposed(order)
+    rank = len(order) - len(op.axes)
+    store = Store.plain(View(kept.address, kept.shape[:rank], kept.strides[:rank]))
+    lowering.emit(Reduction(store, source.transposed(order), op.combine, innermost))
+    return Formula.of(result).cast(value.dtype)
+
+
+def lower_row_wise(lowering: Lowering, node: Node) -> Formula | None:
+    op, source, value = node.op, _widened(lowering, node), node.output()
+    assert isinstance(op, ops.Softmax | ops.Normalize)
+    axes = (op.axis,) if isinstance(op, ops.Softmax) else op.axes
+    order, innermost = _axes_last(source, axes)
+    shape, rank = permuted(value.shape, order), len(order) - len(axes)
+    if not innermost:
+        return None  # The decomposition's reductions put the other axes in the lanes.
+    rows = lowering.reshaped(source.transposed(order), (*shape[:rank], product(shape[rank:])))
+    result = temporary(source.dtype, rows.shape)
+    if isinstance(op, ops.Softmax):
+        lowering.emit(RowWise(Store.plain(result), rows, "softmax"))
+    else:
+        lowering.emit(RowWise(Store.plain(result), rows, "center" if op.centered else "scale", op.epsilon))
+    return Formula.of(dense_view(result.address.buffer, shape).transposed(inverse(order))).cast(value.dtype)
+
+
+def lower_along_axis(lowering: Lowering, node: Node) -> Formula:
+    op, source, value = node.op, _widened(lowering, node), node.output()
+    assert isinstance(op, ops.Cumulative | ops.ArgSort)
+    order, _ = _axes_last(source, (op.axis,))
+    result = temporary(INT64 if isinstance(op, ops.ArgSort) else source.dtype, value.shape, source.natural_order())
+    store, source = Store.plain(result.transposed(order)), source.transposed(order)
+    lowering.emit(
+        Ranking(store, source, op.descending)
+        if isinstance(op, ops.ArgSort)
+        else RunningTotal(store, source, op.combine)
+    )
+    return Formula.of(result).cast(value.dtype)
+
+
+def lower_scatter(lowering: Lowering, node: Node) -> Formula:
+    op = node.op
+    assert isinstance(op, ops.Scatter)
+    original, updates, *indices = (lowering.formulas[source] for source in node.sources)
+    result = temporary(register_type(original.dtype), original.shape)
+    lowering.write(original.cast(result.dtype), result)
+    selection, slices = broadcast_shapes(*(index.shape for index in indices)), original.shape[len(indices) :]
+    shape = (*selection, *slices)
+    if 0 not in shape:
+        offsets = counting(result).gathered(0, [index.broadcast(selection) for index in indices], shape, str(node))
+        updates = updates.cast(result.dtype).broadcast(shape)
+        if not shape:
+            updates, offsets = updates.broadcast((1,)), offsets.broadcast((1,))
+        lowering.emit(Scattering(Store.plain(result), updates, offsets, op.combine, bool(slices)))
+    return Formula.of(result).cast(original.dtype)
+
+
+def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
+    op, value, target = node.op, node.output(), lowering.device.target
+    assert isinstance(op, ops.Attention)
+    queries, keys, values, *masks = (lowering.formulas[source].cast(FLOAT32) for source in node.sources)
+    *batch, count, width = value.shape
+    rank, lanes, depth = len(value.shape), target.lanes(), keys.shape[-1]
+    if register_type(value.dtype) != FLOAT32 or not isinstance(width, int) or not isinstance(depth, int):
+        return None
+    if 0 in keys.shape or 0 in values.shape:
+        return None
+    if width % lanes:
+        none = (0,) * len(values.shape)
+        values = Formula.of(lowering.padded(values, none, (*none[1:], -width % lanes)))
+    views = [lowering.view(queries), lowering.view(keys, contiguous=-1), lowering.view(values, contiguous=-1)]
+    query_view, key_view, value_view = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
+    masks = [mask.broadcast((1,) * (rank - len(mask.shape)) + mask.shape) for mask in masks]
+    # Heads usually move inside positions next, which costs nothing if the result is laid out so.
+    result = temporary(FLOAT32, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
+    stored = result
+    if count == 1 and batch and batch[-1] != 1 and key_view.strides[-3] == value_view.strides[-3] == 0:
+        # Single queries that share their keys fill the lanes together.
+        swap = (*range(rank - 3), rank - 2, rank - 3, rank - 1)
+        query_view, stored = query_view.transposed(swap), result.transposed(swap)
+        key_view, value_view = (view.narrowed(rank - 3, 0, 1) for view in (key_view, value_view))
+        masks = [mask.transposed(swap) for mask in masks]
+    *batch, count, _ = stored.shape
+    tile = choose_tile(target, FLOAT32, lanes if isinstance(count, int) and count <= lanes else max(2 * lanes, 16))
+    mask_view = None
+    for mask in masks:
+        mask = mask.transposed((*range(rank - 2), rank - 1, rank - 2))
+        if all(load.strides[-1] == 0 for load in mask.loads):
+            mask_view = lowering.view(mask.sliced(rank - 1, 0, 1))
+        else:
+            mask_view = lowering.stored(mask, range(rank), slack=tile.width)
+        mask_view = mask_view.broadcast((*batch, key_view.shape[-2], count))
+    lowering.emit(BlockedAttention(Store.plain(stored), query_view, key_view, value_view, mask_view, op.scale, tile))
+    return Formula.of(result).cast(value.dtype)
+
+
+RULES: dict[type, Rule] = {
+    ops.MatMul: products.lower_matmul,
+    ops.Conv: products.lower_conv,
+    ops.Pool: products.lower_pool,
+    ops.Reduce: lower_reduce,
+    ops.Softmax: lower_row_wise,
+    ops.Normalize: lower_row_wise,
+    ops.Cumulative: lower_along_axis,
+    ops.ArgSort: lower_along_axis,
+    ops.Scatter: lower_scatter,
+    ops.Attention: lower_attention,
+}

@@ -1,0 +1,65 @@
+"""IR text to object code, and object code to an address that can be called. Callers hold the compiler's lock."""
+
+from __future__ import annotations
+
+import hashlib
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from ferrule.llvm.cache import read_object, write_object
+from ferrule.llvm.target import Target
+
+# Code is never unloaded: programs share it, and a worker may still be inside it when the process exits.
+_loaded: dict[str, int] = {}
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    family = llvm.Target.from_triple(target.triple)
+    return family.create_target_machine(target.processor, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+@cache
+def _linker(target: Target) -> Any:
+    return llvm.create_lljit_compiler(_machine(target), use_jit_link=target.is_arm)
+
+
+def _optimized(text: str, target: Target) -> Any:
+    """Kernels arrive vectorised and unrolled, so only variables and branches need tidying."""
+    machine = _machine(target)
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.add_loop_rotate_pass()
+    passes.add_dead_code_elimination_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(1)))
+    return module
+
+
+def object_code(text: str, target: Target) -> bytes:
+    return _machine(target).emit_object(_optimized(text, target))
+
+
+def assembly(text: str, target: Target) -> str:
+    return _machine(target).emit_assembly(_optimized(text, target))
+
+
+def load(text: str, target: Target) -> int:
+    """The address of the function `main`. The key is the IR itself, so a change to any generator is a new entry."""
+    key = hashlib.sha256(f"{llvm.llvm_version_info} {target}\n{text}".encode()).hexdigest()
+    if key not in _loaded:
+        code = read_object(key)
+        if code is None:
+            write_object(key, code := object_code(text, target))
+        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("main")
+        tracker = library.link(_linker(target), key)
+        _loaded[key] = tracker["main"]
+        tracker.detach()
+    return _loaded[key]

@@ -1,0 +1,286 @@
+"""The walk over a graph that turns cheap ops into formulas and asks a device's rules for the kernels between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.ir import Array, DType, Graph, Node, Output, Parameter, Shape, Size, TensorType
+from ferrule.ir.node import ancestors, originating
+from ferrule.ir.sizes import example, product
+from ferrule.ir.types import INT64, is_float, is_integer
+from ferrule.lower.formula import Formula, Load, Site, apply
+from ferrule.lower.steps import End, Kernel, Map, Plan, Repeat, Step, Store, fuse_epilogues
+from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, temporary
+from ferrule.ops.composite import Composite
+from ferrule.ops.recurrence import Recurrence
+from ferrule.ops.sources import Iota, ShapeOf, Sizes
+
+# A rule emits kernels for a node and returns its result, or None to have a composite decomposed.
+Rule = Callable[["Lowering", Node], Formula | None]
+
+# Longer bodies spill registers and compile slowly, and save little more traffic.
+MAX_TERMS = 96
+
+_FUSIBLE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Gather)
+
+
+def lower(graph: Graph, rules: Mapping[type, Rule], device: Any) -> Plan:
+    lowering = Lowering(rules, device)
+    inputs = [Buffer(value.dtype, product(value.shape), "input") for value in graph.inputs.values()]
+    for value, buffer in zip(graph.inputs.values(), inputs, strict=True):
+        lowering.formulas[value] = Formula.of(dense_view(buffer, value.shape))
+    outputs = [lowering.as_output(formula) for formula in lowering.walk(graph.output_values, graph.inputs.values())]
+    return Plan(fuse_epilogues(lowering.steps), inputs, outputs)
+
+
+def _shared_values(nodes: Sequence[Node], results: Sequence[Output]) -> set[Output]:
+    """The values that more than one kernel reads. Those are stored, and the others are computed where they are used."""
+    homes: dict[Output, set[Hashable]] = {}
+    for position, value in enumerate(results):
+        homes.setdefault(value, set()).add(position)
+    for node in reversed(nodes):
+        own = homes.get(node.output(), set())
+        for index, source in enumerate(node.sources):
+            home = (node, index) if not isinstance(node.op, _FUSIBLE) else next(iter(own)) if len(own) == 1 else node
+            homes.setdefault(source, set()).add(home)
+    return {value for value, readers in homes.items() if len(readers) > 1}
+
+
+class Lowering:
+    def __init__(self, rules: Mapping[type, Rule], device: Any) -> None:
+        self.rules, self.device = rules, device
+        self.steps: list[Step] = []
+        self.formulas: dict[Output, Formula] = {}
+        # The model's nodes that a formula stands for, until a step takes them.
+        self.unclaimed: dict[Output, tuple[str, ...]] = {}
+        self.origins: tuple[str, ...] = ()
+        self.copies: dict[Hashable, View] = {}
+
+    def walk(self, results: Sequence[Output], given: Any) -> list[Formula]:
+        nodes = ancestors([value.node for value in results], {value.node for value in given})
+        shared = _shared_values(nodes, results)
+        outer = self.origins
+        for node in nodes:
+            inherited = [origin for source in node.sources for origin in self.unclaimed.get(source, ())]
+            self.origins = tuple(dict.fromkeys([*inherited, *node.origins]))
+            for value, formula in zip(node.outputs, self._lower(node), strict=True):
+                if len(formula.terms) > (1 if value in shared else MAX_TERMS):
+                    formula = Formula.of(self.stored(formula))
+                self.formulas[value] = formula
+                self.unclaimed[value] = self.origins if len(formula.terms) > 1 else ()
+        self.origins = outer + tuple(origin for value in results for origin in self.unclaimed.get(value, ()))[:8]
+        return [self.formulas[value] for value in results]
+
+    # What rules use
+
+    def emit(self, kernel: Kernel) -> None:
+        self.steps.append(Step(kernel, self.origins))
+
+    def write(self, formula: Formula, view: View) -> None:
+        if 0 not in view.shape:
+            self.emit(Map(Store(formula, view)))
+
+    def stored(self, formula: Formula, order: Sequence[int] | None = None, slack: int = 0) -> View:
+        """The formula's values in a new buffer, with axes in this memory order or else in its natural one.
+
+        `slack` more elements may be read past its end.
+        """
+        key = (formula, tuple(formula.natural_order() if order is None else order), slack)
+        if key not in self.copies:
+            self.copies[key] = dense_view(Buffer(formula.dtype, product(formula.shape) + slack), formula.shape, key[1])
+            self.write(formula, self.copies[key])
+        return self.copies[key]
+
+    def view(self, formula: Formula, contiguous: int | None = None) -> View:
+        """The formula as something to point into, with unit stride along the axis `contiguous`."""
+        view = formula.as_view()
+        if view is not None and (contiguous is None or view.is_contiguous_along(contiguous)):
+            return view
+        if contiguous is None:
+            return self.stored(formula)
+        rank = len(formula.shape)
+        return self.stored(formula, [*(axis for axis in range(rank) if axis != contiguous % rank), contiguous % rank])
+
+    def padded(self, formula: Formula, before: Shape, after: Shape, order: Sequence[int] | None = None) -> View:
+        """A copy with a border of zeros."""
+        key = (formula, before, after, order and tuple(order))
+        if key not in self.copies:
+            shape = tuple(low + size + high for low, size, high in zip(before, formula.shape, after, strict=True))
+            inner = self.copies[key] = temporary(formula.dtype, shape, order)
+            for axis, size in enumerate(formula.shape):
+                for start, count in ((0, before[axis]), (before[axis] + size, after[axis])):
+                    border = inner.narrowed(axis, start, count)
+                    self.write(Formula.filled(border.shape, 0, border.dtype), border)
+                inner = inner.narrowed(axis, before[axis], size)
+            self.write(formula, inner)
+        return self.copies[key]
+
+    def reshaped(self, formula: Formula, shape: Shape) -> Formula:
+        result = formula.reshaped(shape)
+        if result is None and formula.computes and (view := self._stored_if_it_helps(formula, shape)):
+            return Formula.of(view)
+        return result or Formula.of(dense_view(self.stored(formula, range(len(formula.shape))).address.buffer, shape))
+
+    def _stored_if_it_helps(self, formula: Formula, shape: Shape) -> View | None:
+        order = formula.natural_order()
+        fits = temporary(formula.dtype, formula.shape, order).reshaped(shape)
+        return fits and self.stored(formula, order).reshaped(shape)
+
+    def broadcast(self, formula: Formula, shape: Shape) -> Formula:
+        return self._ready_to_repeat(formula, shape).broadcast(shape)
+
+    def _ready_to_repeat(self, formula: Formula, shape: Shape) -> Formula:
+        """Stored, if `shape` has more elements and each would otherwise be computed several times."""
+        grows = formula.computes and shape != formula.shape and example(product(shape) - product(formula.shape)) > 0
+        return Formula.of(self.stored(formula)) if grows else formula
+
+    def constant_array(self, formula: Formula) -> Array | None:
+        """The elements of a formula that only reads a constant."""
+        view = formula.as_view()
+        if view is None or (array := view.address.buffer.array) is None:
+            return None
+        sizes = (view.address.offset, *view.shape, *view.strides)
+        if not all(isinstance(size, int) for size in sizes):
+            return None
+        if view.address.offset == 0 and (view.shape, view.strides) == (array.shape, _element_strides(array)):
+            return array
+        # A buffer's address is that of its array's first element, so the same arithmetic holds in NumPy.
+        start = np.lib.stride_tricks.as_strided(array, (2,), (example(view.address.offset) * array.itemsize,))[1:]
+        strides = [example(stride) * array.itemsize for stride in view.strides]
+        return np.lib.stride_tricks.as_strided(start, [example(size) for size in view.shape], strides, writeable=False)
+
+    def as_output(self, formula: Formula) -> View:
+        view = formula.as_view()
+        if view is not None and view == dense_view(buffer := view.address.buffer, view.shape):
+            if buffer.kind == "temporary" and buffer.count == product(view.shape):
+                buffer.kind = "output"
+                return view
+        view = dense_view(Buffer(formula.dtype, product(formula.shape), "output"), formula.shape)
+        self.write(formula, view)
+        return view
+
+    # One node
+
+    def _lower(self, node: Node) -> Sequence[Formula]:
+        op = node.op
+        if isinstance(op, Recurrence):
+            return self._recurrence(node, op)
+        value = node.output()
+        if 0 in value.shape:
+            return [Formula.filled(value.shape, 0, value.dtype)]
+        rule = self.rules.get(type(op))
+        result = rule(self, node) if rule else self._describe(node, value.shape, value.dtype)
+        if result is None:
+            assert isinstance(op, Composite), f"no rule for {node}"
+            with originating(node.origins):
+                return self.walk([op.decompose(*node.sources)], node.sources)
+        return [result]
+
+    def _describe(self, node: Node, shape: Shape, dtype: DType) -> Formula | None:
+        op, inputs = node.op, [self.formulas[source] for source in node.sources]
+        match op:
+            case ops.Constant():
+                return constant_formula(op.value)
+            case Iota():
+                return Formula(shape, (Load(0, dense_strides(shape)),))
+            case Sizes() | ShapeOf():
+                return self._sizes(op.values if isinstance(op, Sizes) else inputs[0].shape, shape)
+            case ops.Elementwise():
+                divides = op.function in ("divide", "remainder", "modulo") and is_integer(dtype)
+                operands = [self.broadcast(formula, shape) for formula in inputs]
+                return apply(op.function, dtype, operands, Site(str(node)) if divides else None)
+            case ops.Cast() | ops.Bitcast():
+                return apply(op.name.lower(), dtype, inputs)
+            case ops.Reshape():
+                return self.reshaped(inputs[0], shape)
+            case ops.Transpose():
+                return inputs[0].transposed(op.order)
+            case ops.Broadcast():
+                return self.broadcast(inputs[0], shape)
+            case ops.Slice():
+                return inputs[0].sliced(op.axis, op.start, op.count, op.step)
+            case ops.Gather():
+                selection = shape[op.axis : len(shape) - (len(inputs[0].shape) - op.axis - len(inputs) + 1)]
+                if not all(size > 0 for size in inputs[0].shape[op.axis : op.axis + len(inputs) - 1]):
+                    inputs[0] = Formula.filled(inputs[0].shape, 0, dtype)  # Every index fails, and nothing is read.
+                indices = [self.broadcast(self._ready_to_repeat(index, shape), selection) for index in inputs[1:]]
+                return self._ready_to_repeat(inputs[0], shape).gathered(op.axis, indices, shape, str(node))
+            case ops.Concat():
+                return self._concat(inputs, op.axis, shape)
+        return None
+
+    def _sizes(self, values: Shape, shape: Shape) -> Formula:
+        if len(values) == 1:
+            return Formula(shape, (Load(values[0], (0,) * len(shape)),))
+        view = temporary(INT64, (len(values),))
+        for position, size in enumerate(values):
+            self.write(Formula((1,), (Load(size, (0,)),)), view.narrowed(0, position, 1))
+        return Formula.of(dense_view(view.address.buffer, shape))
+
+    def _concat(self, parts: Sequence[Formula], axis: int, shape: Shape) -> Formula:
+        largest = max(parts, key=lambda part: (bool(part.loads), example(part.shape[axis])))
+        view = temporary(parts[0].dtype, shape, largest.natural_order())
+        start: Size = 0
+        for part in parts:
+            target = view.narrowed(axis, start, part.shape[axis])
+            self.write(Formula(target.shape, part.terms), target)
+            start += part.shape[axis]
+        return Formula.of(view)
+
+    def _recurrence(self, node: Node, op: Recurrence) -> list[Formula]:
+        inputs = [self.formulas[source] for source in node.sources]
+        histories = [temporary(value.dtype, value.shape) for value in node.outputs]
+        cursors: list[tuple[Buffer, Address, Size]] = []
+
+        def entry(view: View, ahead: int = 0) -> View:
+            cursor = Buffer(view.dtype, 0, "cursor")
+            cursors.append((cursor, view.address + ahead * view.strides[0], view.strides[0]))
+            return View(Address(cursor), view.shape[1:], view.strides[1:])
+
+        for first, history in zip(inputs, histories, strict=False):
+            self.write(first, View(history.address, history.shape[1:], history.strides[1:]))
+        sequences = [self.view(formula) for formula in inputs[op.states : op.states + op.sequences]]
+        arguments = [Formula.of(entry(view)) for view in (*histories, *sequences)]
+        arguments += [f if len(f.terms) == 1 else Formula.of(self.stored(f)) for f in inputs[len(arguments) :]]
+        targets = [entry(history, 1) for history in histories]
+        parameters = [Parameter("", TensorType(formula.dtype, formula.shape))() for formula in arguments]
+        self.formulas.update(zip(parameters, arguments, strict=True))
+        with self._loop(Repeat(histories[0].shape[0] - 1, tuple(cursors))), originating(node.origins):
+            for formula, target in zip(self.walk(op.cell(*parameters), parameters), targets, strict=True):
+                self.write(Formula(target.shape, formula.terms), target)
+        return [Formula.of(history) for history in histories]
+
+    @contextmanager
+    def _loop(self, repeat: Repeat) -> Iterator[None]:
+        self.steps.append(Step(repeat, self.origins))
+        copies = dict(self.copies)
+        yield
+        self.copies = copies  # A loop may run no trip, so nothing after it may rely on a copy made inside.
+        self.steps.append(Step(End()))
+
+
+def _element_strides(array: Array) -> Shape:
+    return tuple(
+        0 if size == 1 else step // array.itemsize for size, step in zip(array.shape, array.strides, strict=True)
+    )
+
+
+def constant_formula(array: Array, literal: bool = True) -> Formula:
+    if literal and array.size == 1 and _is_plain(array):
+        return Formula.filled(array.shape, array.ravel()[0], array.dtype)
+    if not array.flags.aligned or any(step % array.itemsize for step in array.strides):
+        array = array.copy()
+    return Formula.of(
+        View(Address(Buffer(array.dtype, array.size, "constant", array)), array.shape, _element_strides(array))
+    )
+
+
+def _is_plain(number: Array) -> bool:
+    """Whether to write a number into the code. A learnt one is loaded, so that layers can share a kernel."""
+    with np.errstate(all="ignore"):
+        return not is_float(number.dtype) or bool(number.astype(np.float32).view(np.uint32) & 0xFFFF == 0)

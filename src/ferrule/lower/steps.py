@@ -1,0 +1,156 @@
+"""Steps: kernels on buffers, in the order in which they run."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from ferrule.ir import Size
+from ferrule.ir.sizes import Expression, product
+from ferrule.lower.formula import Formula, Load, Own, Site
+from ferrule.lower.views import Address, Buffer, View, dense_strides, inverse, memory_order, permuted
+
+
+@dataclass(frozen=True)
+class Store:
+    """How a kernel ends: it passes each element that it computes through `epilogue` and writes it to `view`."""
+
+    epilogue: Formula
+    view: View
+
+    @staticmethod
+    def plain(view: View) -> Store:
+        return Store(Formula(view.shape, (Own(view.dtype),)), view)
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A device's kernels are frozen dataclasses. Two that differ only in addresses and sites share their code."""
+
+    store: Store
+
+
+@dataclass(frozen=True)
+class Map(Kernel):
+    """A kernel that is all epilogue."""
+
+
+@dataclass(frozen=True)
+class Update(Kernel):
+    """A kernel that changes what is already in its view, so that no epilogue can follow it."""
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """Run the steps up to the next `End` once a trip. On trip `t` each cursor points `t` strides past its start."""
+
+    trips: Size
+    cursors: tuple[tuple[Buffer, Address, Size], ...]
+
+
+@dataclass(frozen=True)
+class End:
+    pass
+
+
+@dataclass(eq=False)
+class Step:
+    action: Kernel | Repeat | End
+    origins: tuple[str, ...] = ()
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        """Every buffer that it touches, once for each mention."""
+        return [leaf.buffer for leaf in leaves(self.action) if isinstance(leaf, Address)]
+
+
+@dataclass
+class Plan:
+    steps: list[Step]
+    inputs: list[Buffer]
+    outputs: list[View]
+
+
+@cache
+def _field_names(kind: type) -> tuple[str, ...]:
+    is_record = dataclasses.is_dataclass(kind) and kind not in (Buffer, Expression)
+    return tuple(field.name for field in dataclasses.fields(kind)) if is_record else ()
+
+
+def leaves(value: Any) -> Iterator[Address | Site]:
+    """The addresses and sites anywhere inside a kernel."""
+    stack = [value]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, Address | Site):
+            yield value
+        elif isinstance(value, tuple):
+            stack += [item for item in value if type(item) is not int]
+        else:
+            stack += [getattr(value, name) for name in _field_names(value.__class__)]
+
+
+def with_leaves(value: Any, change: Callable[[Address | Site], Any]) -> Any:
+    if isinstance(value, Address | Site):
+        return change(value)
+    if isinstance(value, tuple):
+        return tuple([item if type(item) is int else with_leaves(item, change) for item in value])
+    names = _field_names(value.__class__)
+    return value.__class__(*[with_leaves(getattr(value, name), change) for name in names]) if names else value
+
+
+def fuse_epilogues(steps: list[Step]) -> list[Step]:
+    """Fold each map into a kernel whose result only it reads. That kernel then runs where the map stood."""
+    touched = {step: step.buffers for step in steps}
+    mentions = Counter(buffer for buffers in touched.values() for buffer in buffers)
+    writers: dict[Buffer, Step] = {}
+    result: dict[Step, int] = {}
+    for position, step in enumerate(steps):
+        if not isinstance(step.action, Kernel):
+            writers.clear()  # Nothing moves into or out of a loop.
+        elif isinstance(step.action, Map):
+            candidates = [
+                (writers[load.source.buffer], load)
+                for load in step.action.store.epilogue.loads
+                # Two mentions are the write and this load, so nothing else needs the buffer.
+                if isinstance(load.source, Address)
+                and load.source.buffer in writers
+                and mentions[load.source.buffer] == 2
+            ]
+            for writer, load in sorted(candidates, key=lambda pair: -result[pair[0]]):
+                assert isinstance(writer.action, Kernel)
+                if (store := _joined(writer.action.store, load, step.action.store)) is not None:
+                    del result[writer]
+                    origins = tuple(dict.fromkeys(writer.origins + step.origins))
+                    step = Step(replace(writer.action, store=store), origins)
+                    break
+        if isinstance(step.action, Kernel) and not isinstance(step.action, Map | Update):
+            writers[step.action.store.view.address.buffer] = step
+        result[step] = position
+    return list(result)
+
+
+def _joined(first: Store, load: Load, second: Store) -> Store | None:
+    """One store that does both, if `load` reads each element that `first` writes exactly once."""
+    written, shape = first.view, second.view.shape
+    if written.address.buffer.kind != "temporary" or load.indexed or load.source != written.address:
+        return None
+    own_order, their_order = memory_order(written.shape, written.strides), memory_order(shape, load.strides)
+    dense = written.strides == dense_strides(written.shape, own_order)
+    if not dense or load.strides != dense_strides(shape, their_order) or product(shape) != product(written.shape):
+        return None
+    # Both walk one buffer from end to end, so their axes line up once each is in memory order.
+    target = permuted(written.shape, own_order)
+    marked = second.epilogue.replacing(load, Formula(shape, (Own(load.dtype),)))
+    epilogue, view = (
+        marked.transposed(their_order).reshaped(target),
+        second.view.transposed(their_order).reshaped(target),
+    )
+    if epilogue is None or view is None:
+        return None
+    epilogue = epilogue.transposed(inverse(own_order)).replacing(Own(load.dtype), first.epilogue)
+    return Store(epilogue, view.transposed(inverse(own_order)))
