@@ -1,0 +1,1 @@
+"""What the commands do: find a model, make its inputs, time it and store its results."""

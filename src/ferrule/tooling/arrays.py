@@ -1,0 +1,106 @@
+"""Inputs from, and results to, NumPy's files. Nothing is ever pickled or unpickled."""
+
+from __future__ import annotations
+
+import json
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ferrule.compiler.feeds import as_argument, unknown_name
+from ferrule.errors import FeedError
+from ferrule.files import atomic_write
+from ferrule.ir import Array, DType, Graph
+from ferrule.ir.types import FLOAT32, STRING
+from ferrule.tooling.examples import required_inputs
+
+SUFFIXES = (".npy", ".npz")
+
+
+def read_inputs(graph: Graph, specifications: Sequence[str]) -> dict[str, Any]:
+    """Feeds from `FILE.npz`, `NAME=FILE.npy`, `NAME=JSON`, or `FILE.npy` for the first input that has none yet."""
+    feeds: dict[str, Any] = {}
+    for specification in specifications:
+        for name, value in _entries(specification, [name for name in required_inputs(graph) if name not in feeds]):
+            if name not in graph.inputs:
+                raise unknown_name("input", name, graph.inputs)
+            if name in feeds:
+                raise FeedError(f"input {name!r} is given twice; leave one out")
+            type = graph.inputs[name].type
+            if isinstance(value, np.ndarray) and type.dtype is not None and value.dtype == _storable(type.dtype):
+                value = value.astype(type.dtype, copy=False)
+            feeds[name] = as_argument(name, type, value)
+    return feeds
+
+
+def _entries(specification: str, unfed: Sequence[str]) -> list[tuple[str, Any]]:
+    name, separator, text = specification.partition("=")
+    if not separator or (specification.endswith(SUFFIXES) and Path(specification).exists()):
+        name, text = "", specification
+    elif not text.endswith(SUFFIXES):
+        try:
+            return [(name, json.loads(text))]
+        except (ValueError, RecursionError):
+            raise FeedError(f"input {name!r} is given as {text!r}; name a .npy file, or write JSON") from None
+    content = _read(Path(text))
+    if isinstance(content, dict):
+        if name and name not in content:
+            raise FeedError(f"{text} has no array named {name!r}; it has {list(content)}")
+        return [(name, content[name])] if name else list(content.items())
+    if not name and not unfed:
+        raise FeedError(f"every input has a value before {text} is reached; write NAME={text}")
+    return [(name or unfed[0], content)]
+
+
+def _read(path: Path) -> Array | dict[str, Array]:
+    try:
+        with path.open("rb") as file:
+            content = np.load(file, allow_pickle=False)
+            return content if isinstance(content, np.ndarray) else dict(content)
+    except OSError as error:
+        raise FeedError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error, MemoryError):
+        raise FeedError(
+            f"{path} is not a whole .npy or .npz file of numbers or strings; write it with numpy.save, with no objects"
+        ) from None
+
+
+def tensors_in(value: Any, name: str = "") -> Iterator[tuple[str, Array]]:
+    """Every array in nested results, named by its path: item 0 of the sequence `boxes` is `boxes/0`."""
+    if isinstance(value, Mapping | list):
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from tensors_in(item, f"{name}/{key}" if name else str(key))
+    elif value is not None:
+        yield name, np.asarray(value)
+
+
+def check_destination(path: Path) -> None:
+    if path.suffix not in SUFFIXES:
+        raise FeedError(f"cannot save results as {path}; end the name with .npz, or .npy for a single output")
+    if not path.parent.is_dir():
+        raise FeedError(f"cannot save results as {path}; make the folder {path.parent} first")
+
+
+def save_results(results: Mapping[str, Any], path: Path) -> None:
+    check_destination(path)
+    arrays = {name: array.astype(_storable(array.dtype), copy=False) for name, array in tensors_in(results)}
+    if path.suffix == ".npy" and len(arrays) != 1:
+        raise FeedError(f"a .npy file holds one array, but there are {len(arrays)}; save them as .npz")
+    with atomic_write(path) as file:
+        if path.suffix == ".npy":
+            np.save(file, next(iter(arrays.values())), allow_pickle=False)
+            return
+        # Not numpy.savez, which takes names as keywords and so cannot store one called "file".
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
+
+
+def _storable(dtype: DType) -> DType:
+    """NumPy's files know neither objects nor bfloat16 and the narrower types, all of which float32 holds exactly."""
+    return np.dtype(str) if dtype == STRING else FLOAT32 if dtype.isbuiltin == 2 else dtype

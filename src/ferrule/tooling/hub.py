@@ -1,0 +1,64 @@
+"""Finding a model by name: a path, or `hf:OWNER/REPO/FILE` on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ferrule.errors import MissingFileError, ModelError, UnsupportedError
+
+PREFIX = "hf:"
+
+
+def locate(model: str) -> Path:
+    """The model's file. One on the hub is downloaded into the hub's cache, with the external data that it names."""
+    if not model.startswith(PREFIX):
+        return Path(model)
+    parts = model.removeprefix(PREFIX).split("/", 2)
+    if len(parts) < 3 or not all(parts):
+        raise ModelError(f"{model!r} names no file on the hub; write hf:OWNER/REPO/FILE")
+    repository, file = "/".join(parts[:2]), parts[2]
+    path = _download(repository, file)
+    for location in sorted(_external_files(path)):
+        # The loader refuses a location outside the model's folder, so such a file is not worth fetching.
+        if not posixpath.isabs(location) and ".." not in location.split("/"):
+            _download(repository, posixpath.normpath(posixpath.join(posixpath.dirname(file), location)))
+    return path
+
+
+def _download(repository: str, file: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise UnsupportedError("hf: models need the `hub` extra; run: pip install huggingface_hub") from None
+    try:
+        return Path(hf_hub_download(repository, file))
+    except Exception as error:  # The client's exceptions share no base: they include those of its HTTP library.
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise MissingFileError(
+            f"cannot fetch {file} from the hub repository {repository}; check the name and the connection. {reason}"
+        ) from None
+
+
+def _external_files(path: Path) -> set[str]:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return set(_locations(onnx.ModelProto.FromString(path.read_bytes())))
+    except DecodeError:
+        return set()  # The loader says what is wrong with it.
+
+
+def _locations(message: Any) -> Iterator[str]:
+    """Tensors may be anywhere: initialisers, attributes, nested graphs and functions."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        if message.data_location == message.EXTERNAL:
+            yield from (entry.value for entry in message.external_data if entry.key == "location" and entry.value)
+        return
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                yield from _locations(child)
