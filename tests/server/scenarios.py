@@ -1,0 +1,176 @@
+"""`scenarios.py NAME` acts out one thing that happens to a server process, and prints "done" if all went well."""
+
+import gc
+import multiprocessing
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+from as_a_user import COUNTER, model_bytes
+from server.dense_service import open_session, serve
+
+from ferrule import errors, ort
+
+
+def one_request():
+    serve(open_session())
+
+
+def many_threads():
+    """From a cold start and with changing sizes, so that threads also meet while compiling."""
+    sys.setswitchinterval(1e-5)
+    sessions = [open_session(), open_session(threads=4)]
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda seed: serve(sessions[seed % 2], seed, 1 + seed * 7 % 150), range(400)))
+
+
+def _in_forked_child(*requests):
+    def work():
+        for session, rows in requests:
+            serve(session, 5, rows)
+
+    child = multiprocessing.get_context("fork").Process(target=work)
+    child.start()
+    child.join()
+    assert child.exitcode == 0, child.exitcode
+
+
+def fork():
+    used, unused = open_session(), open_session()
+    serve(used)
+    _in_forked_child((used, 256), (used, 99), (unused, 256))
+    serve(used)
+
+
+def _keep_busy(session, stop):
+    for seed in count():
+        serve(session if seed % 8 else open_session(), seed, 100 + seed % 100)
+        if stop.is_set():
+            return
+
+
+def fork_while_others_run():
+    session, stop = open_session(), threading.Event()
+    with ThreadPoolExecutor(3) as pool:
+        workers = [pool.submit(_keep_busy, session, stop) for _ in range(3)]
+        try:
+            for rows in range(250, 260):
+                _in_forked_child((session, rows))
+        finally:
+            stop.set()
+    for worker in workers:
+        worker.result()
+
+
+def sent_to_another_process():
+    session = open_session()
+    serve(session)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        pool.submit(serve, session).result()
+        failure = pool.submit(session.run, None, {}).exception()
+    assert isinstance(failure, ort.capi.onnxruntime_pybind11_state.InvalidArgument), failure
+    assert pickle.loads(pickle.dumps(session)).get_inputs() == session.get_inputs()
+
+
+def _other_threads():
+    """For each thread but this one: its state, and how often it has been given a core."""
+    found = {}
+    for task in Path("/proc/self/task").iterdir():
+        if int(task.name) != threading.get_native_id():
+            status = dict(line.split(":", 1) for line in (task / "status").read_text().splitlines())
+            found[task.name] = status["State"].split()[0], status.get("voluntary_ctxt_switches")
+    return found
+
+
+def idle():
+    before, session = _other_threads(), open_session()
+    serve(session)
+    assert _other_threads().keys() > before.keys(), "no worker was started, so this would prove nothing"
+    for _ in range(100):
+        earlier = _other_threads()
+        time.sleep(0.3)
+        if earlier == _other_threads() and all(state == "S" for state, _ in earlier.values()):
+            return serve(session)
+    raise AssertionError(f"the workers never slept: {earlier}")
+
+
+def one_thread_starts_no_worker():
+    before = _other_threads()
+    serve(open_session(threads=1))
+    assert _other_threads().keys() == before.keys()
+
+
+def interrupted_loop():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs inherit "ignore".
+    session, x = ort.InferenceSession(model_bytes(COUNTER)), np.ones(2, np.float32)
+    session.run(None, {"trips": np.array(2), "x": x})
+    threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+    try:
+        session.run(None, {"trips": np.array(1 << 60), "x": x})
+    except KeyboardInterrupt:
+        assert session.run(None, {"trips": np.array(3), "x": x})[0].tolist() == [-1, -1]
+    else:
+        raise AssertionError("the loop ended by itself")
+
+
+def interrupted_requests():
+    """Ctrl-C may land anywhere in a request, compilation included."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    session = open_session()
+    for attempt in range(30):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 0.003)
+            for seed in count():
+                serve(session, seed, 50 + attempt)
+        except KeyboardInterrupt:
+            pass
+    with ThreadPoolExecutor(1) as pool:  # Another thread, which a lock left held would stop.
+        pool.submit(serve, session).result()
+
+
+def exit_while_others_run():
+    session = open_session()
+    serve(session)
+    for _ in range(2):
+        threading.Thread(target=_keep_busy, args=(session, threading.Event()), daemon=True).start()
+    time.sleep(0.3)
+
+
+def sessions_come_and_go():
+    kept = open_session()
+    for seed in range(6):
+        serve(open_session(), seed)
+        gc.collect()
+        serve(kept, seed)
+
+
+def absurd_allocations():
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_AS, (4 << 30, 4 << 30))
+    filled = "g (int64[2] s) => (float[?,?] y) { y = ConstantOfShape <value = float[1] {1}> (s) }"
+    outer = "g (float[n,1] x) => (float[n,n] y) { t = Transpose(x) y = Mul(x, t) }"
+    inner = "g (float[n,1] x) => (float[n,n] y) { t = Transpose(x) p = Mul(x, t) y = MatMul(p, p) }"
+    shapes = [{"s": np.array([size, size])} for size in (3, 60_000, 1 << 31, 1 << 62)]
+    columns = [{"x": np.ones((size, 1), np.float32)} for size in (3, 60_000, 5_000_000)]
+    for text, (modest, *absurd), element in ((filled, shapes, 1), (outer, columns, 1), (inner, columns, 3)):
+        session = ort.InferenceSession(model_bytes(text))
+        for feeds in absurd * 2:  # First as the sizes compiled for, then as sizes that vary.
+            try:
+                session.run(None, feeds)
+            except errors.LimitError:
+                assert session.run(None, modest)[0].tolist() == [[element] * 3] * 3
+            else:
+                raise AssertionError(f"{text} was not refused")
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
+    print("done")
