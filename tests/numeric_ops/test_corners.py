@@ -225,6 +225,26 @@ def test_a_fault_is_named(call, error, words, device):
         call.run(device)
 
 
+MISFITS = [
+    Call("Split", 11, floats(1, 2, 3), split=[1, 1], outputs=2),
+    Call("Split", 13, floats(1, 2, 3), outputs=2),
+    Call("Squeeze", 11, PAIR, axes=[0]),
+    Call("Det", 11, empty(2, 3)),
+    Call("GatherND", 13, empty(3, 2), ints(0, 1)[:, None], batch_dims=1),
+    Call("ScatterElements", 18, empty(3, 3), np.zeros((2, 3), np.int64), empty(3, 2)),
+    Call("BatchNormalization", 15, IMAGE, *[floats(1)] * 4),
+    Call("DepthToSpace", 13, IMAGE, blocksize=2),
+    Call("BitCast", 26, np.zeros(2, np.uint8), to=TensorProto.INT4),
+]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("call", MISFITS, ids=lambda call: call.op)
+def test_sizes_that_were_open_at_load_are_checked_when_fed(call, device):
+    with pytest.raises(ShapeError, match=call.op):
+        call.program(device, open_sizes=True).run(call.feeds)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 def test_dropout_in_training_keeps_the_expected_share(device):
     x = np.full(20_000, 3, np.float32)

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import ferrule
@@ -86,9 +87,10 @@ MODELS = {
     "magika": (1e-4, batch_of_two),
     "ocr_detect": (1e-3, crops((2, 96, 160), (1, 64, 32))),
     "ocr_recognise": (1e-4, crops((2, 48, 173), (1, 48, 40))),
-    # One activation that rounds the other way moves all that follow it by a step.
-    "resnet50_int8": (5e-2, batch_of_two),
-    "minilm_int8": (5e-2, sentences),
+    # One activation that rounds the other way moves all that follow it, so that on minilm_int8 ONNX Runtime differs
+    # by 7% from itself with its optimisations off. The first layers, before that sets in, have a test of their own.
+    "resnet50_int8": (0.05, batch_of_two),
+    "minilm_int8": (0.15, sentences),
 }
 
 
@@ -111,3 +113,19 @@ def test_model_agrees_with_onnxruntime(name):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
             assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max(), where
     assert program.host_ops == []
+
+
+@pytest.mark.parametrize("name", ["resnet50_int8", "minilm_int8"])
+def test_the_first_quantised_activations_are_the_same(name):
+    onnxruntime, zoo = pytest.importorskip("onnxruntime"), load_zoo()
+    model, feeds = onnx.load(model_path(zoo, name)), zoo.feeds(name)
+    names = [node.output[0] for node in model.graph.node if node.op_type.endswith("QuantizeLinear")][:5]
+    model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(names, feeds)
+    results = ferrule.compile(ferrule.load(model), outputs=names).run(feeds)
+    assert len(names) == 5
+    for output, theirs in zip(names, expected, strict=True):
+        steps = np.abs(results[output].astype(np.int32) - theirs)
+        assert steps.max() <= 2 and steps.mean() < 0.01, output

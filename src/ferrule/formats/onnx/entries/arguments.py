@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ferrule import ops
-from ferrule.errors import ModelError
+from ferrule.errors import ModelError, ShapeError
 from ferrule.ir import Output, Shape
-from ferrule.ir.sizes import may_be_same, product
+from ferrule.ir.sizes import may_be_same, product, same
 from ferrule.ir.types import is_float
 from ferrule.ops.checks import normalize_axis, require, require_broadcasts_to, show
 from ferrule.ops.elementwise import at_least_float32
@@ -42,14 +44,16 @@ def scalar(x: Output, what: str) -> Output:
 
 def require_rank(x: Output, what: str, least: int, most: float | None = None) -> None:
     """`most` is `least` unless it is given."""
-    wanted = least if most is None else f"at least {least}"
+    wanted = least if most is None else f"at least {least}" if most == math.inf else f"{least} to {most}"
     require(least <= x.rank <= (least if most is None else most), f"{what} must have {wanted} axes, but is {x.type}")
 
 
 def shaped(x: Output, shape: Shape, what: str) -> Output:
     """`x`, which must have exactly this shape."""
-    fits = x.rank == len(shape) and all(map(may_be_same, x.shape, shape))
-    require(fits, f"{what} must have the shape {show(shape)}, but is {x.type}")
+    # The reshape checks one open size when it becomes known. Two could make up for each other, so they must wait.
+    agree = may_be_same if sum(map(operator.ne, x.shape, shape)) <= 1 else same
+    if x.rank != len(shape) or not all(map(agree, x.shape, shape)):
+        raise ShapeError(f"{what} must have the shape {show(shape)}, but is {x.type}")
     return ops.reshape(x, shape)
 
 

@@ -15,6 +15,7 @@ from ferrule.formats.onnx.entries.arguments import one_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, Output, TensorType
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, STRING, highest, is_float, is_integer, lowest
+from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, widened
 from ferrule.ops.opaque import Host
 
@@ -95,6 +96,14 @@ def cast_like(x: Output, like: Output, *, saturate: int = 1, round_mode: str = "
     return convert(x, like.dtype, bool(saturate), round_mode)
 
 
+def _bit_width(dtype: DType) -> int:
+    if dtype.kind != "V":
+        return 8 * dtype.itemsize
+    return ml_dtypes.finfo(dtype).bits if is_float(dtype) else ml_dtypes.iinfo(dtype).bits
+
+
 @onnx_op("BitCast")
 def bit_cast(x: Output, *, to: int) -> Output:
-    return ops.bitcast(x, dtype_of(to))
+    dtype = dtype_of(to)
+    require(_bit_width(x.dtype) == _bit_width(dtype), f"{x.dtype.name} and {dtype.name} differ in width")
+    return ops.bitcast(x, dtype)

@@ -13,7 +13,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, product
 from ferrule.ir.types import BOOL, INT64, STRING, is_float
-from ferrule.ops.checks import common_size, normalize_axis, require
+from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.indexing import indices_along_axis
 from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import along_axis, positions, with_size
@@ -41,8 +41,7 @@ def _coordinates(indices: Output) -> list[Output]:
 def gather_nd(x: Output, indices: Output, *, batch_dims: int = 0) -> Output:
     coordinates = _coordinates(indices)
     require(0 <= batch_dims < min(x.rank, indices.rank), f"batch_dims is {batch_dims}, which leaves no axis to index")
-    for axis in range(batch_dims):
-        common_size(x.shape[axis], indices.shape[axis], f"the data and the indices differ in batch axis {axis}")
+    x = shaped(x, (*indices.shape[:batch_dims], *x.shape[batch_dims:]), "to match the batch of the indices, the data")
     if not coordinates and not batch_dims:
         return ops.broadcast_to(x, (*indices.shape[:-1], *x.shape))
     return ops.gather(x, [*(positions(indices.shape[:-1], axis) for axis in range(batch_dims)), *coordinates])

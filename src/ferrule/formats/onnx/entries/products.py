@@ -7,11 +7,10 @@ import math
 import numpy as np
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import as_real, require_rank, within
+from ferrule.formats.onnx.entries.arguments import as_real, require_rank, shaped, within
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import is_float
-from ferrule.ops.checks import common_size
 from ferrule.ops.opaque import Host
 
 
@@ -53,5 +52,5 @@ def _determinants(x: Array) -> tuple[Array]:
 @onnx_op("Det")
 def determinant(x: Output) -> Output:
     require_rank(x, "the input", 2, math.inf)
-    common_size(x.shape[-2], x.shape[-1], "the matrices must be square")
+    x = shaped(x, (*x.shape[:-1], x.shape[-2]), "to be square, the input")
     return ops.reshape(Host((TensorType(x.dtype, x.shape[:-2]),), "Det", _determinants)(x), x.shape[:-2])

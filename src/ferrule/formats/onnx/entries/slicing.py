@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, counted, distinct_axes, one_of, scalar
+from ferrule.formats.onnx.entries.arguments import Ints, counted, distinct_axes, one_of, scalar, shaped
 from ferrule.formats.onnx.entries.coordinates import mirrored
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
@@ -14,7 +14,7 @@ from ferrule.ir.sizes import bounds, ceil_divide, larger, smaller
 from ferrule.ir.types import STRING
 from ferrule.ops.checks import normalize_axis, require, require_natural
 from ferrule.ops.known import known_ints, known_sizes
-from ferrule.ops.movement import slice_axis
+from ferrule.ops.movement import slice_axis, with_size
 
 
 def _slice(
@@ -44,10 +44,12 @@ def slice_by_attributes(x: Output, *, starts: Ints, ends: Ints, axes: Ints | Non
 
 def _split(x: Output, axis: int, sizes: Sequence[Size], count: int, even: bool) -> list[Output]:
     require(count > 0, "a split needs at least one output")
-    total = x.shape[normalize_axis(axis, x.rank)]
+    axis = normalize_axis(axis, x.rank)
+    total = x.shape[axis]
     if not sizes:
         part = ceil_divide(total, count)
         sizes = [part] * (count - 1) + [part if even else total - part * (count - 1)]
+    x = shaped(x, with_size(x.shape, axis, sum(sizes)), "for the parts to add up, the input")
     return ops.split(x, axis, counted("split", sizes, count))
 
 
