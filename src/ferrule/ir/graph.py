@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike
 
 from ferrule.errors import GraphError
 from ferrule.ir.node import Node, Op, Output, ancestors, originating
-from ferrule.ir.sizes import Expression, Size, Symbol, as_symbol, fresh_symbol, symbol
+from ferrule.ir.sizes import Call, Expression, Size, Symbol, as_symbol, fresh_symbol, symbol
 from ferrule.ir.types import Array, TensorType, Type
 
 
@@ -146,9 +146,12 @@ def bind_symbols(declared: Type, actual: Type, sizes: dict[Symbol, Any]) -> None
 def _rebuild(records: list[tuple[Any, ...]], name: str, metadata: dict[str, Any]) -> Graph:
     nodes: list[Node] = []
     sizes: dict[Symbol, Size] = {}
+    memo: dict[Call, Size] = {}
     for op, sources, tensors, origins, rt_info, input_info in records:
+        if sizes and not op.symbols.isdisjoint(sizes):
+            op = op.with_sizes(sizes, memo)
         with originating(origins):
-            node = Node(op.with_sizes(sizes), [Output(nodes[position], index) for position, index in sources])
+            node = Node(op, [Output(nodes[position], index) for position, index in sources])
         node.rt_info, node.input_info = dict(rt_info), {index: dict(info) for index, info in input_info.items()}
         for tensor, (old_type, names, info) in zip(node.tensors, tensors, strict=True):
             tensor.names, tensor.rt_info = list(names), dict(info)
