@@ -99,6 +99,17 @@ def test_linear_attention(device, seed):
     check(make, device, seed, onnx_reference, sizes=[(2, seed % 3), (3, 37), (4, 3), (2, 16)])
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_linear_attention_with_equal_keys_and_a_full_reset(device):
+    """The worst cases for the triangular system of a chunk and for differences of summed decays."""
+    draw = Draw(0, 1, 1)
+    decay, keys = np.zeros((1, 40, 1), np.float32), np.full((1, 40, 4), 0.5, np.float32)
+    decay[0, [19, 22], 0] = -np.inf, -1e9
+    inputs = (draw.normal(1, 40, 4), keys, draw.normal(1, 40, 3), None, decay, np.ones_like(decay))
+    sample = Sample("LinearAttention", *inputs, q_num_heads=1, kv_num_heads=1, outputs=2, opset=29)
+    assert_close(sample.run(device), onnx_reference(sample))
+
+
 @seeds(4)
 def test_causal_convolution(device, seed):
     def make(draw):

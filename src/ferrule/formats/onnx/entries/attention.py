@@ -16,18 +16,15 @@ from ferrule.formats.onnx.entries.heads import (
     merge_heads,
     per_batch,
     rotate,
-    share,
     split_heads,
-    unpack_heads,
 )
 from ferrule.formats.onnx.entries.operands import look_up, plus, resized, unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, may_be_natural, same
-from ferrule.ir.types import BOOL, FLOAT32, FLOAT64
+from ferrule.ir.types import BOOL, FLOAT64
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32
-from ferrule.ops.recurrence import recur
 
 
 @onnx_op("Attention", since=24)
@@ -145,66 +142,6 @@ def rotary_embedding(
     shaped(cosines, (*cosines.shape[:2], pairs), "the cosines of the tokens")
     heads = rotate(heads, cosines, sines, interleaved)
     return merge_heads(heads) if x.rank == 3 else heads
-
-
-def _remember(memory: Output, key: Output, value: Output, decay: Output, rate: Output | None = None) -> list[Output]:
-    """One token of linear attention: `memory` is [..., k, v], `key` and `decay` are columns, `value` is a row."""
-    memory = memory * decay
-    if rate is not None:
-        value = (value - ops.reduce_sum(memory * key, -2, keep=True)) * rate
-    return [memory + key * value]
-
-
-@onnx_op("LinearAttention", since=27)
-def linear_attention(
-    queries: Output,
-    keys: Output,
-    values: Output,
-    past: Output | None = None,
-    decay: Output | None = None,
-    beta: Output | None = None,
-    *,
-    kv_num_heads: int,
-    q_num_heads: int,
-    chunk_size: int = 64,
-    scale: float = 0.0,
-    update_rule: str = "gated_delta",
-    v_num_heads: int = 0,
-) -> list[Output]:
-    one_of("update_rule", update_rule, ("linear", "gated", "delta", "gated_delta"))
-    for role, value, word in (("decay", decay, "gated"), ("beta", beta, "delta")):
-        require((value is not None) == (word in update_rule), f"{role} is needed by the {word} rules, and only those")
-    require(not v_num_heads or q_num_heads == kv_num_heads, "v_num_heads needs equal numbers of query and key heads")
-    dtype, state_dtype, heads = queries.dtype, (past or queries).dtype, v_num_heads or kv_num_heads
-
-    def by_token(x: Output, count: int) -> Output:
-        shaped(x, (batch, tokens, x.shape[-1]), "each input with an entry for every token")
-        return ops.move_axis(unpack_heads(ops.cast(x, FLOAT32), count), 1, 0)
-
-    require_rank(queries, "the query", 3)
-    batch, tokens = queries.shape[:2]
-    queries, keys, values = by_token(queries, q_num_heads), by_token(keys, kv_num_heads), by_token(values, heads)
-    if (repeats := fixed(share(heads, kv_num_heads))) > 1:
-        queries, keys = (ops.take(x, ops.iota(heads) / repeats, 2) for x in (queries, keys))
-    shape = (batch, heads, keys.shape[3], values.shape[3])
-    start = ops.full(shape, 0, FLOAT32) if past is None else ops.cast(past, FLOAT32)
-    shaped(start, shape, "past_state")
-    factors = ops.full((tokens, 1, 1, 1), 1, FLOAT32) if decay is None else ops.exp(by_token(decay, heads))
-    sequences = [keys[..., None], values[..., None, :], factors[..., None]]
-    if beta is not None:
-        sequences.append(by_token(beta, 1)[:, :, 0, :, None, None])
-    if tokens == 1:
-        history = ops.stack([start, *_remember(start, *(x[0] for x in sequences))])
-    else:
-        (history,) = recur(_remember, [start], sequences)
-    states = ops.narrow(history, 0, 1, tokens)
-    readers = share(queries.shape[2], heads)
-    result = ops.reshape(queries, (tokens, batch, heads, readers, queries.shape[3])) @ states
-    result = ops.reshape(result, (tokens, batch, heads * readers * shape[3])) * (
-        scale or max(fixed(shape[2]), 1) ** -0.5
-    )
-    last, states = ops.squeeze(ops.narrow(history, 0, tokens, 1), 0), ops.move_axis(states, 0, 1)
-    return [ops.cast(ops.move_axis(result, 0, 1), dtype), ops.cast(last, state_dtype), ops.cast(states, state_dtype)]
 
 
 @onnx_op("CausalConvWithState", since=27)
