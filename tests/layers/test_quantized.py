@@ -162,6 +162,15 @@ def test_the_qlinear_family(name, device, seed):
     check(make, device, seed, steps=1)
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_ties_in_a_quantized_sum_fall_as_in_onnx_runtime(device):
+    def make(draw):
+        operands = [(draw.codes(np.uint8, 64), np.float32(0.25), np.uint8(128)) for _ in "ab"]
+        return Sample("ms.QLinearAdd", *operands[0], *operands[1], np.float32(0.5), np.uint8(127))
+
+    check(make, device, 0)
+
+
 @seeds(16)
 def test_matmul_with_packed_weights(device, seed):
     def make(draw):

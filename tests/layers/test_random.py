@@ -70,6 +70,14 @@ def test_runs_differ_and_only_a_seed_repeats_them(device, seed):
         assert np.array_equal([other.run({})["y0"] for _ in range(2)], [first, second]) == (seed is not None)
 
 
+def test_a_seeded_sequence_goes_on_when_the_rank_is_learnt_late(device):
+    model = Sample("RandomNormalLike", np.zeros(4, np.float32), seed=3.0).model()
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    program = ferrule.compile(ferrule.load(model.SerializeToString()), device)
+    numbers = [program.run({"x0": np.zeros(shape, np.float32)})["y0"].ravel() for shape in (4, 4, (2, 2))]
+    assert len(np.unique(numbers)) == 12
+
+
 def test_two_nodes_draw_different_numbers(device):
     graph = Graph([], {name: uniform([16], np.float32) for name in "ab"})
     assert not np.isin(*ferrule.compile(graph, device).run({}).values()).any()

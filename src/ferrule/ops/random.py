@@ -21,6 +21,9 @@ from ferrule.ops.movement import reshape
 from ferrule.ops.opaque import ImpureHost
 from ferrule.ops.sources import iota
 
+# None, a number, or a key that was made earlier.
+Seed = float | Output | None
+
 UINT64 = np.dtype(np.uint64)
 # The constants of SplitMix64 (Steele, Lea and Flood): a step between counters, and the rounds that scramble one.
 _STEP = 0x9E3779B97F4A7C15
@@ -44,7 +47,9 @@ class Keys:
         return Keys, (self.seed,)
 
 
-def _key(seed: float | None) -> Output:
+def random_key(seed: Seed) -> Output:
+    if isinstance(seed, Output):
+        return seed
     return ImpureHost((TensorType(UINT64, ()),), "RandomKey", Keys(seed))()
 
 
@@ -68,14 +73,14 @@ def _counters(shape: Iterable[Size], dtype: DTypeLike) -> Output:
     return reshape(iota(product(sizes)), sizes)
 
 
-def uniform(shape: Iterable[Size], dtype: DTypeLike, seed: float | None = None) -> Output:
+def uniform(shape: Iterable[Size], dtype: DTypeLike, seed: Seed = None) -> Output:
     """Numbers from 0 up to but not including 1, new on each run. A `seed` makes the sequence of runs repeatable."""
-    return _fraction(_bits(_key(seed), _counters(shape, dtype)), dtype)
+    return _fraction(_bits(random_key(seed), _counters(shape, dtype)), dtype)
 
 
-def normal(shape: Iterable[Size], dtype: DTypeLike, seed: float | None = None) -> Output:
+def normal(shape: Iterable[Size], dtype: DTypeLike, seed: Seed = None) -> Output:
     """Numbers with mean 0 and variance 1, by the Box-Muller transform."""
-    key, even = _key(seed), _counters(shape, dtype) * 2
+    key, even = random_key(seed), _counters(shape, dtype) * 2
     wide = FLOAT64 if np.dtype(dtype) == FLOAT64 else FLOAT32
     radius, turn = (_fraction(_bits(key, counters), wide) for counters in (even, even + 1))
     return cast(sqrt(log(1 - radius) * -2) * cos(turn * (2 * math.pi)), dtype)

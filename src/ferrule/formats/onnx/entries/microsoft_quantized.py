@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ferrule import ops
@@ -86,23 +85,38 @@ def _stored(x: Output, scale: Output, zero: Output | None, dtype: DType) -> Outp
     )
 
 
-def _register_binary(name: str, function: Callable[[Output, Output], Output]) -> None:
-    @onnx_op(name, domain=MICROSOFT)
-    def quantized_binary(
-        a: Output,
-        a_scale: Output,
-        a_zero: Output | None,
-        b: Output,
-        b_scale: Output,
-        b_zero: Output | None,
-        scale: Output,
-        zero: Output | None = None,
-    ) -> Output:
-        return _stored(function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero)), scale, zero, a.dtype)
+@onnx_op("QLinearAdd", domain=MICROSOFT)
+def quantized_add(
+    a: Output,
+    a_scale: Output,
+    a_zero: Output | None,
+    b: Output,
+    b_scale: Output,
+    b_zero: Output | None,
+    scale: Output,
+    zero: Output | None = None,
+) -> Output:
+    """The zero point is added before rounding, as in ONNX Runtime. Ties are common here, and that decides them."""
+    a_step, b_step = (scalar(step, "a scale") / scalar(scale, "a scale") for step in (a_scale, b_scale))
+    a_offset, b_offset, offset = (
+        0 if x is None else ops.cast(scalar(x, "a zero point"), scale.dtype) for x in (a_zero, b_zero, zero)
+    )
+    rest = ops.cast(b, scale.dtype) * b_step + (offset - (a_step * a_offset + b_step * b_offset))
+    return _stored(ops.cast(a, scale.dtype) * a_step + rest, ops.constant(1, scale.dtype), None, a.dtype)
 
 
-_register_binary("QLinearAdd", ops.add)
-_register_binary("QLinearMul", ops.multiply)
+@onnx_op("QLinearMul", domain=MICROSOFT)
+def quantized_multiply(
+    a: Output,
+    a_scale: Output,
+    a_zero: Output | None,
+    b: Output,
+    b_scale: Output,
+    b_zero: Output | None,
+    scale: Output,
+    zero: Output | None = None,
+) -> Output:
+    return _stored(_real(a, a_scale, a_zero) * _real(b, b_scale, b_zero), scale, zero, a.dtype)
 
 
 @onnx_op("QLinearSigmoid", domain=MICROSOFT)
