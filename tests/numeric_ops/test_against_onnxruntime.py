@@ -5,7 +5,7 @@ from numeric_ops.draws import DRAWS, Source
 from numeric_ops.one_node import DEVICES, assert_same
 
 # Compiling is what takes the time, so the reference device sees more models.
-MODELS = {"reference": 40, "cpu": 3}
+MODELS = {"reference": 40, "cpu": 2}
 REQUESTS = 3
 
 

@@ -38,6 +38,16 @@ def model_path(zoo, name):
     return zoo.path(name)
 
 
+def oracle(model, optimize=True):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    options = onnxruntime.SessionOptions()
+    # Without this, its 8-bit products saturate on x86 processors that lack VNNI, and resnet50_int8 is 13% off.
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
 def batch_of_two(zoo, name):
     first, second = zoo.feeds(name, 1), zoo.feeds(name, 2)
     return [{key: np.concatenate([first[key], second[key]]) for key in first}]
@@ -79,7 +89,7 @@ MODELS = {
     "resnet50": (1e-4, batch_of_two),
     "vit": (1e-4, batch_of_two),
     "whisper_encoder": (1e-4, none),
-    "smollm2": (1e-4, tokens),
+    "smollm2": (1e-3, tokens),  # On a short cache of noise, ONNX Runtime is itself 2e-4 from the reference device.
     "smollm2_prefill": (1e-4, none),
     "minilm": (1e-4, sentences),
     "piper": (1e-3, phonemes),
@@ -100,10 +110,10 @@ def test_every_model_is_listed():
 
 @pytest.mark.parametrize("name", MODELS)
 def test_model_agrees_with_onnxruntime(name):
-    onnxruntime, zoo = pytest.importorskip("onnxruntime"), load_zoo()
+    zoo = load_zoo()
     path, (tolerance, other_feeds) = model_path(zoo, name), MODELS[name]
     requests = [zoo.feeds(name), *other_feeds(zoo, name)]
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    session = oracle(path)
     expected = [session.run(None, feeds) for feeds in requests]
     del session
     program = ferrule.compile(ferrule.load(path))
@@ -117,13 +127,11 @@ def test_model_agrees_with_onnxruntime(name):
 
 @pytest.mark.parametrize("name", ["resnet50_int8", "minilm_int8"])
 def test_the_first_quantised_activations_are_the_same(name):
-    onnxruntime, zoo = pytest.importorskip("onnxruntime"), load_zoo()
+    zoo = load_zoo()
     model, feeds = onnx.load(model_path(zoo, name)), zoo.feeds(name)
     names = [node.output[0] for node in model.graph.node if node.op_type.endswith("QuantizeLinear")][:5]
     model.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, names))
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(names, feeds)
+    expected = oracle(model.SerializeToString(), optimize=False).run(names, feeds)
     results = ferrule.compile(ferrule.load(model), outputs=names).run(feeds)
     assert len(names) == 5
     for output, theirs in zip(names, expected, strict=True):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ferrule import ops
 from ferrule.formats.onnx.entries.arguments import Ints, as_real, counted, one_of, require_rank, shaped, widen
 from ferrule.formats.onnx.entries.convolution import add_bias, explicit_geometry, kernel_window, window_geometry
-from ferrule.formats.onnx.entries.coordinates import clamped, inside, mirrored, neighbors
+from ferrule.formats.onnx.entries.coordinates import inside, mirrored, neighbors
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import may_be_same, product
@@ -21,25 +21,31 @@ from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import positions
 
 
-def _read(x: Output, leading: Sequence[Output], at: Sequence[Output], padding: str, align_corners: bool) -> Output:
-    space = x.shape[len(leading) :]
+def _placed(index: Output, size: Size, padding: str, align_corners: bool) -> tuple[Output, Output | None]:
+    """Where along one axis to read, and whether what is read there counts, unless it always does."""
     if padding == "reflection":
-        return ops.gather(x, [*leading, *(mirrored(i, n, not align_corners) for i, n in zip(at, space, strict=True))])
-    seen = ops.gather(x, [*leading, *clamped(at, space)])
-    return ops.where(inside(at, space), seen, 0) if padding == "zeros" else seen
+        return mirrored(index, size, repeat_edge=not align_corners), None
+    return ops.clip(index, 0, size - 1), inside([index], [size]) if padding == "zeros" else None
+
+
+def _read(x: Output, leading: Sequence[Output], places: Sequence[tuple[Output, Output | None]]) -> Output:
+    seen = ops.gather(x, [*leading, *(index for index, _ in places)])
+    tests = [test for _, test in places if test is not None]
+    return ops.where(functools.reduce(ops.bitwise_and, tests), seen, 0) if tests else seen
 
 
 def weighted_neighbors(
     x: Output, leading: Sequence[Output], at: Sequence[Output], mode: str, padding: str, align_corners: bool = False
 ) -> Iterator[Output]:
     """The terms whose sum is `x[*leading, *at]`, where `leading` are integers and `at` lie between elements."""
-    if padding != "reflection":
-        # Far outside, nothing depends on how far. An infinite position would have no fraction.
-        at = [ops.clip(place, -3, size + 2) for place, size in zip(at, x.shape[len(leading) :], strict=True)]
-    for corner in itertools.product(*(neighbors(place, mode) for place in at)):
-        indices, weights = zip(*corner, strict=True)
-        weight = ops.cast(functools.reduce(ops.multiply, weights), x.dtype)
-        yield _read(x, leading, indices, padding, align_corners) * weight
+    axes = []
+    for place, size in zip(at, x.shape[len(leading) :], strict=True):
+        # Far outside, only reflection depends on how far. An infinite position would have no fraction.
+        taps = neighbors(place if padding == "reflection" else ops.clip(place, -3, size + 2), mode)
+        axes.append([(_placed(index, size, padding, align_corners), weight) for index, weight in taps])
+    for corner in itertools.product(*axes):
+        places, weights = zip(*corner, strict=True)
+        yield _read(x, leading, places) * ops.cast(functools.reduce(ops.multiply, weights), x.dtype)
 
 
 @onnx_op("GridSample")
@@ -57,7 +63,8 @@ def grid_sample(
         shifted = grid[:, None, ..., -1 - axis] + 1  # The grid lists the last axis first.
         at.append(shifted / 2 * (size - 1) if align_corners else (shifted * size - 1) / 2)
     if mode == "nearest":
-        return _read(x, leading, [ops.cast(ops.round(place), INT64) for place in at], padding_mode, bool(align_corners))
+        nearest = zip((ops.cast(ops.round(place), INT64) for place in at), x.shape[2:], strict=True)
+        return _read(x, leading, [_placed(index, size, padding_mode, bool(align_corners)) for index, size in nearest])
     terms = weighted_neighbors(as_real(x), leading, at, mode, padding_mode, bool(align_corners))
     return ops.cast(functools.reduce(ops.add, terms), x.dtype)
 
