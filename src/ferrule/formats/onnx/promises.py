@@ -31,7 +31,8 @@ def promised_type(node: NodeRecord, inputs: Sequence[Output | None]) -> Type:
         return OpaqueType()
     if node.op_type not in _SAME_DTYPE or not inputs or inputs[0] is None:
         return OpaqueType("tensor")
-    return open_type(inputs[0].type.dtype, _rank(node.op_type, [value and value.type for value in inputs]))
+    types = [None if value is None else value.type for value in inputs]
+    return open_type(inputs[0].type.dtype, _rank(node.op_type, types))
 
 
 def _rank(op_type: str, types: Sequence[Type | None]) -> int | None:

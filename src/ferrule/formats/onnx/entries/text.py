@@ -17,7 +17,6 @@ from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import BOOL, FLOAT32, INT64, STRING, open_type
 from ferrule.ops.checks import broadcast_shapes, require
 from ferrule.ops.elementwise import minimum
-from ferrule.ops.sources import constant
 
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 
@@ -185,8 +184,12 @@ def tf_idf_vectorizer(
     type = TensorType(FLOAT32, (*x.shape[:-1], width))
     counts = on_host("TfIdfVectorizer", _counts, [x], type, width=width, **settings)[0]
     counts = minimum(counts, 1) if mode == "IDF" else counts
-    # ONNX Runtime takes the weights in the order of the result's columns.
-    return counts * constant(weights[:width], FLOAT32) if weights and mode != "TF" else counts
+    if not weights or mode == "TF":
+        return counts
+    require(len(weights) == len(grams), f"it has {len(weights)} weights for {len(grams)} n-grams")
+    by_column = np.zeros(width, FLOAT32)
+    by_column[list(ngram_indexes)] = weights
+    return counts * by_column
 
 
 def _decoded(data: Array, *, pixel_format: str) -> Array:
