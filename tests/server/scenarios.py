@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -123,14 +124,15 @@ def interrupted_loop():
 def interrupted_requests():
     """Ctrl-C may land anywhere in a request, compilation included."""
     signal.signal(signal.SIGALRM, signal.default_int_handler)
+    sys.unraisablehook = lambda report: None  # Python drops an interrupt that lands in a finaliser, and says so.
+    serve(open_session(), rows=1)  # Python's own imports do not survive being interrupted.
     session = open_session()
     for attempt in range(30):
-        try:
+        with suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt * 0.003)
-            for seed in count():
-                serve(session, seed, 50 + attempt)
-        except KeyboardInterrupt:
-            pass
+            while signal.getitimer(signal.ITIMER_REAL)[0]:
+                serve(session, attempt, 50 + attempt)
+            time.sleep(0.1)
     with ThreadPoolExecutor(1) as pool:  # Another thread, which a lock left held would stop.
         pool.submit(serve, session).result()
 
