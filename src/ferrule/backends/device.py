@@ -2,14 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from ferrule.ir import Array, Graph, Node
-from ferrule.ir.sizes import Symbol
+from ferrule.ir.sizes import Size, Symbol
 
-# Takes row-major, aligned arrays of exactly the graph's input types, and returns new arrays.
-Call = Callable[[Sequence[Array]], list[Array]]
+
+@dataclass(frozen=True)
+class Work:
+    """One step. `operations` counts two for each multiply-add of the direct form; `traffic` is its buffers' bytes."""
+
+    kernel: str
+    shape: tuple[Size, ...]
+    origins: tuple[str, ...]
+    operations: Size
+    traffic: Size
+
+
+# Steps as they ran, each with the times at which it started and ended.
+Trace = list[tuple[Work, float, float]]
+
+
+class Call(Protocol):
+    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+        """Takes row-major, aligned arrays of exactly the graph's input types, and returns new arrays."""
+
+    def timed(self, inputs: Sequence[Array], trace: Trace) -> list[Array]:
+        """The same, adding each step to `trace`."""
 
 
 class Executable(Protocol):

@@ -53,7 +53,7 @@ def _as_tensor(name: str, dtype: DType | None, value: Any) -> Array:
     except (TypeError, ValueError, BufferError, RuntimeError) as error:
         raise FeedError(f"input {name!r} cannot be read as an array in main memory: {error}") from None
     if array.dtype.kind in "US":
-        array = (np.char.decode(array) if array.dtype.kind == "S" else array).astype(STRING)
+        array = (np.char.decode(array.astype(np.bytes_)) if array.dtype.kind == "S" else array).astype(STRING)
     elif array.dtype == STRING and dtype != STRING:
         raise FeedError(f"input {name!r} needs an array of numbers, but got {value.__class__.__name__}")
     elif dtype is not None and isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):

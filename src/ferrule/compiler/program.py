@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import Device
+from ferrule.backends.device import Device, Trace
 from ferrule.backends.reference import interpret
 from ferrule.compiler.feeds import as_argument, check_shapes, missing_inputs, unknown_name
 from ferrule.compiler.stage import Stage, StopTest, Workshop, copied
@@ -34,15 +34,15 @@ class Options:
     def __post_init__(self) -> None:
         if self.device not in DEVICES:
             raise UnsupportedError(f"there is no device {self.device!r}; choose from {', '.join(DEVICES)}")
-        if self.precision != "full":
-            raise UnsupportedError(f"precision={self.precision!r} is not available on this device; use 'full'")
+        if self.precision not in ("full", "half"):
+            raise UnsupportedError(f"there is no precision {self.precision!r}; choose 'full' or 'half'")
         if self.threads is not None and (not isinstance(self.threads, int | np.integer) or self.threads < 1):
             raise UnsupportedError(f"threads={self.threads!r} is not possible; give 1 or more, or None for every core")
 
     def open_device(self) -> Device:
         from ferrule.backends.cpu import Cpu  # Here, so that importing ferrule does not load LLVM.
 
-        return Cpu(self.threads)
+        return Cpu(self.threads, half=self.precision == "half")
 
 
 @dataclass(frozen=True)
@@ -96,6 +96,15 @@ class Program:
             raise
         except MemoryError as error:
             raise LimitError(f"the run needs more memory than there is; check the inputs' sizes. {error}") from None
+
+    def _trace(self, feeds: Mapping[str, Any]) -> Trace:
+        """Run once, and return the steps that ran."""
+        route = self._route(feeds)
+        if route.stage is None:
+            raise UnsupportedError("only generated code can be profiled; use the cpu device and feed every input")
+        trace: Trace = []
+        route.stage.run([as_argument(name, type, feeds[name]) for name, type, _ in route.inputs], None, trace)
+        return trace
 
     def _route(self, feeds: Mapping[str, Any]) -> _Route:
         if feeds.__class__ is not dict and not isinstance(feeds, Mapping):

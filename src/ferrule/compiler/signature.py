@@ -53,7 +53,10 @@ def generalize(
     for position, number in enumerate(observation.numbers):
         column = (number, *(numbers[position] for numbers in history))
         changed = len(set(column)) > 1
-        if not changed and (position not in expected_to_vary or number < 0):
+        # Code for a size of 1, such as one new token, is quicker by enough to be worth a variant of its own.
+        if (number == 1 and position not in expected_to_vary) or (
+            not changed and (position not in expected_to_vary or number < 0)
+        ):
             sizes.append(number)
             continue
         size = shared.setdefault(column if changed else position, fresh_symbol(f"s{len(shared)}"))

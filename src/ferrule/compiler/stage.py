@@ -10,6 +10,7 @@ from __future__ import annotations
 import copy
 import os
 import threading
+import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import Call, Device, Executable
+from ferrule.backends.device import Call, Device, Executable, Trace, Work
 from ferrule.backends.reference.interpreter import evaluate_node
 from ferrule.compiler.partition import partition
 from ferrule.compiler.signature import Observation, Signature, generalize
@@ -104,8 +105,8 @@ class Stage:
     def of(workshop: Workshop, graph: Graph) -> Stage:
         return Stage(workshop, graph.nodes(), list(graph.inputs.values()), graph.output_values)
 
-    def run(self, arguments: Sequence[Any], should_stop: StopTest = None) -> list[Any]:
-        """Arrays among `arguments` must be row-major and aligned."""
+    def run(self, arguments: Sequence[Any], should_stop: StopTest = None, trace: Trace | None = None) -> list[Any]:
+        """Arrays among `arguments` must be row-major and aligned. Each step is added to `trace`, if there is one."""
         stage, inherited = self, ()
         while True:
             if should_stop is not None and should_stop():
@@ -113,13 +114,16 @@ class Stage:
             variant, sizes, call = stage.binding(arguments, inherited)
             values = [*arguments, *variant.constants]
             if call is not None:
-                values += call([values[index] for index in variant.device_inputs])
+                given = [values[index] for index in variant.device_inputs]
+                values += call(given) if trace is None else call.timed(given, trace)
             if variant.host_steps:
                 sizes = dict(sizes)
                 for node, sources, regions in variant.host_steps:
-                    run_region = partial(_run_region, regions, should_stop)
+                    run_region, start = partial(_run_region, regions, should_stop, trace), time.perf_counter()
                     results = evaluate_node(node, [values[index] for index in sources], sizes, None, run_region)
                     values += map(row_major, results)
+                    if trace is not None and not regions:
+                        trace.append((Work(f"Host {node.op.name}", (), node.origins, 0, 0), start, time.perf_counter()))
             handed_on = [values[index] for index in variant.handed_on]
             if variant.following is None:
                 for position in variant.shared:
@@ -142,7 +146,7 @@ class Stage:
         return binding
 
     def _key(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> Hashable:
-        forms = [(a.shape, a.dtype) if type(a) is np.ndarray else type(a) for a in arguments]
+        forms: list[Any] = [(a.shape, a.dtype) if type(a) is np.ndarray else type(a) for a in arguments]
         pinned = self.pinned
         return (*forms, inherited, pinned, *[_content(arguments[index]) for index in pinned])
 
@@ -157,7 +161,7 @@ class Stage:
             observation, expected_to_vary = self._observe(arguments, symbols)
             for variant in self.variants:
                 if (sizes := variant.signature.match(observation)) is not None:
-                    return variant, sizes, variant.executable and variant.executable.bind(sizes)
+                    return variant, sizes, variant.executable.bind(sizes) if variant.executable else None
             signature = generalize(observation, self.history, expected_to_vary)
             with assuming(signature.assumptions):
                 inputs, sizes_now = self._typed_inputs(arguments, symbols, iter(signature.sizes))
@@ -173,7 +177,7 @@ class Stage:
         """`_typed_inputs` reads the numbers back in the order in which they are listed here."""
         numbers = list(symbols.values())
         expected_to_vary = {position for position, symbol in enumerate(symbols) if symbol in self.varying}
-        form: list[Hashable] = [self.pinned]
+        form: list[Any] = [self.pinned]
         for index, (value, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             if not isinstance(argument, np.ndarray):
                 form.append(type(argument))
@@ -264,8 +268,10 @@ class Stage:
         )
 
 
-def _run_region(regions: list[Stage], should_stop: StopTest, index: int, arguments: Sequence[Any]) -> list[Any]:
-    return regions[index].run(arguments, should_stop)
+def _run_region(
+    regions: list[Stage], should_stop: StopTest, trace: Trace | None, index: int, arguments: Sequence[Any]
+) -> list[Any]:
+    return regions[index].run(arguments, should_stop, trace)
 
 
 def _substituted(type: TensorType, sizes: dict[Symbol, Any]) -> Type:

@@ -13,14 +13,19 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Any, TypeAlias
+from functools import cached_property, lru_cache
+from typing import Any, TypeAlias, overload
 
 from ferrule.errors import ShapeError
 
 
 class Undecided(Exception):
     """A question about a size, rank or value has no answer until more is known about the inputs."""
+
+
+class _UnknownSize(Undecided):
+    def __str__(self) -> str:  # Most are caught unread, so the size is only written out on demand.
+        return f"the size {self.args[0]} is not known yet"
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,14 @@ class Call:
         return Call, (self.function, self.arguments)
 
     @cached_property
+    def symbols(self) -> frozenset[Symbol]:
+        return symbols_in(self.arguments)
+
+    @cached_property
+    def bounds(self) -> tuple[float, float]:
+        return _call_bounds(self)
+
+    @cached_property
     def _text(self) -> str:
         inside = ", ".join(map(str, self.arguments))
         return f"{self.function}({inside if len(inside) <= 120 else '...'})"
@@ -90,7 +103,9 @@ class Expression:
     @cached_property
     def symbols(self) -> frozenset[Symbol]:
         atoms = [atom for monomial, _ in self.terms for atom, _ in monomial]
-        return frozenset().union(*([a] if isinstance(a, Symbol) else symbols_in(a.arguments) for a in atoms))
+        if len(atoms) == 1 and isinstance(atoms[0], Call):
+            return atoms[0].symbols
+        return frozenset().union(*([a] if isinstance(a, Symbol) else a.symbols for a in atoms))
 
     @cached_property
     def atom(self) -> Atom | None:
@@ -108,8 +123,9 @@ class Expression:
         for monomial, coefficient in self.terms:
             term: tuple[float, float] = (coefficient, coefficient)
             for atom, power in monomial:
+                ends = atom.bounds if isinstance(atom, Call) else (0, math.inf)
                 for _ in range(power):
-                    corners = [a * b if a and b else 0 for a in term for b in _atom_bounds(atom)]
+                    corners = [a * b if a and b else 0 for a in term for b in ends]
                     term = min(corners), max(corners)
             low, high = low + term[0], high + term[1]
         return low, high
@@ -224,6 +240,10 @@ def symbols_in(sizes: Iterable[Size]) -> frozenset[Symbol]:
     return frozenset().union(*(size.symbols for size in sizes if isinstance(size, Expression)))
 
 
+@overload
+def product(sizes: Iterable[int]) -> int: ...
+@overload
+def product(sizes: Iterable[Size]) -> Size: ...
 def product(sizes: Iterable[Size]) -> Size:
     total: Size = 1
     for size in sizes:
@@ -236,9 +256,7 @@ def bounds(size: Size) -> tuple[float, float]:
     return size.bounds if isinstance(size, Expression) else (size, size)
 
 
-def _atom_bounds(atom: Atom) -> tuple[float, float]:
-    if isinstance(atom, Symbol):
-        return 0, math.inf
+def _call_bounds(atom: Call) -> tuple[float, float]:
     lows, highs = zip(*map(bounds, atom.arguments), strict=True)
     match atom.function:
         case "min":
@@ -316,7 +334,7 @@ def example(size: Size) -> int:
         return size
     assumptions = _assumptions.get()
     if assumptions is None or not size.symbols <= assumptions.examples.keys():
-        raise Undecided(f"the size {size} is not known yet")
+        raise _UnknownSize(size)
     value = substitute(size, assumptions.examples)
     assert isinstance(value, int)
     return value
@@ -420,11 +438,16 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     return quotient
 
 
+@overload
+def ceil_divide(a: int, b: int) -> int: ...
+@overload
+def ceil_divide(a: Size, b: Size) -> Size: ...
 def ceil_divide(a: Size, b: Size) -> Size:
     """For positive `b`."""
     return (a + b - 1) // b
 
 
+@lru_cache(maxsize=256)
 def _flat_call(function: str, *sizes: Size) -> Expression:
     """A call of a function that ignores order, repeats and nesting."""
     arguments: set[Size] = set()
@@ -455,8 +478,8 @@ def larger(a: Size, b: Size) -> Size:
 
 
 def if_zero(test: Size, then: Size, otherwise: Size) -> Size:
-    if then == otherwise:
-        return then
+    if then == otherwise or (then == 0 and otherwise == test):
+        return otherwise
     try:
         return then if same(test, 0) else otherwise
     except Undecided:
@@ -469,6 +492,10 @@ def broadcast_size(a: Size, b: Size) -> Size:
         return a
     if a == 1:
         return b
+    for whole, part in ((a, b), (b, a)):
+        atom = whole.atom if isinstance(whole, Expression) else None
+        if isinstance(atom, Call) and atom.function == "broadcast" and part in atom.arguments:
+            return whole
     try:
         if same(a, b):
             return b if isinstance(b, int) else a

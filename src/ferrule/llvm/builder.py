@@ -9,19 +9,23 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from ferrule.ir import DType
-from ferrule.ir.types import BOOL, INT32, INT64
+from ferrule.ir.types import BFLOAT16, BOOL, INT32, INT64
 from ferrule.llvm.target import Target
 
 UINT8: DType = np.dtype(np.uint8)
 
 
+@cache
 def type_name(dtype: DType, lanes: int = 1) -> str:
-    if dtype.kind == "f":
+    if dtype == BFLOAT16:
+        name = "bfloat"
+    elif dtype.kind == "f":
         name = {2: "half", 4: "float", 8: "double"}[dtype.itemsize]
     else:
         name = "i1" if dtype.kind == "b" else f"i{8 * dtype.itemsize}"
@@ -430,7 +434,7 @@ class Builder:
         )
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Any]:
         if isinstance(start, int) and isinstance(stop, int) and start < stop <= start + step:
             yield start
             return

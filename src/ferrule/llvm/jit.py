@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import hashlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -51,15 +53,33 @@ def assembly(text: str, target: Target) -> str:
     return _machine(target).emit_assembly(_optimized(text, target))
 
 
-def load(text: str, target: Target) -> int:
-    """The address of the function `main`. The key is the IR itself, so a change to any generator is a new entry."""
+def load(text: str, target: Target) -> str:
+    """Make the function `main` callable, and return its key. That hashes the IR, so a changed generator is a miss."""
     key = hashlib.sha256(f"{llvm.llvm_version_info} {target}\n{text}".encode()).hexdigest()
-    if key not in _loaded:
-        code = read_object(key)
-        if code is None:
-            write_object(key, code := object_code(text, target))
-        library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("main")
-        tracker = library.link(_linker(target), key)
-        _loaded[key] = tracker["main"]
-        tracker.detach()
+    if not load_cached(key, target):
+        write_object(key, code := object_code(text, target))
+        _link(key, code, target)
+    return key
+
+
+def load_cached(key: str, target: Target) -> bool:
+    if key not in _loaded and (code := read_object(key)) is not None:
+        _link(key, code, target)
+    return key in _loaded
+
+
+def address(key: str) -> int:
     return _loaded[key]
+
+
+@cache
+def function(address: int, arguments: int) -> Callable[..., int]:
+    """A builder's function, for Python to call."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(address)
+
+
+def _link(key: str, code: bytes, target: Target) -> None:
+    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("main")
+    tracker = library.link(_linker(target), key)
+    _loaded[key] = tracker["main"]
+    tracker.detach()

@@ -19,6 +19,8 @@ class Target:
     features: str
     vector_bytes: int
     registers: int
+    # Whether the lanes, tiles and dot products are another processor's, spelt in this one's instructions.
+    emulated: bool = False
 
     def has(self, feature: str) -> bool:
         return f",+{feature}," in f",{self.features},"
@@ -30,6 +32,11 @@ class Target:
     @property
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def converts_halves(self) -> bool:
+        """Whether float16 converts in hardware. Elsewhere LLVM would call helpers that the process may not have."""
+        return self.has("f16c") or self.is_arm
 
     def lanes(self, itemsize: int = 4) -> int:
         """Elements in a vector. Narrow types count as 32 bits, since that is what they are mostly widened to."""
@@ -68,7 +75,7 @@ def _can_run(host: Target, family: str) -> bool:
 
 def _shaped(host: Target, family: str, name: str) -> Target:
     model = portable_target(family)
-    return replace(host, name=name, vector_bytes=model.vector_bytes, registers=model.registers)
+    return replace(host, name=name, vector_bytes=model.vector_bytes, registers=model.registers, emulated=name != family)
 
 
 def current_target() -> Target:

@@ -150,6 +150,10 @@ class Formula:
             return View(load.source, self.shape, load.strides)
         return None
 
+    def as_number(self) -> Any:
+        """The number that fills it, if it is written into the code. Else None."""
+        return term.value if isinstance(term := self.terms[-1], Literal) else None
+
     def natural_order(self) -> tuple[int, ...]:
         """The memory order of the largest tensor that is read: storing in that order needs no transposing."""
 

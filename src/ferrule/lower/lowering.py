@@ -106,16 +106,16 @@ class Lowering:
         rank = len(formula.shape)
         return self.stored(formula, [*(axis for axis in range(rank) if axis != contiguous % rank), contiguous % rank])
 
-    def padded(self, formula: Formula, before: Shape, after: Shape, order: Sequence[int] | None = None) -> View:
-        """A copy with a border of zeros."""
-        key = (formula, before, after, order and tuple(order))
+    def padded(self, formula: Formula, before: Shape, after: Shape, fill: Any = 0) -> View:
+        """A row-major copy with a border."""
+        key = (formula, before, after, fill)
         if key not in self.copies:
             shape = tuple(low + size + high for low, size, high in zip(before, formula.shape, after, strict=True))
-            inner = self.copies[key] = temporary(formula.dtype, shape, order)
+            inner = self.copies[key] = temporary(formula.dtype, shape)
             for axis, size in enumerate(formula.shape):
                 for start, count in ((0, before[axis]), (before[axis] + size, after[axis])):
                     border = inner.narrowed(axis, start, count)
-                    self.write(Formula.filled(border.shape, 0, border.dtype), border)
+                    self.write(Formula.filled(border.shape, fill, border.dtype), border)
                 inner = inner.narrowed(axis, before[axis], size)
             self.write(formula, inner)
         return self.copies[key]
@@ -156,8 +156,9 @@ class Lowering:
 
     def as_output(self, formula: Formula) -> View:
         view = formula.as_view()
-        if view is not None and view == dense_view(buffer := view.address.buffer, view.shape):
-            if buffer.kind == "temporary" and buffer.count == product(view.shape):
+        if view is not None and (buffer := view.address.buffer).kind == "temporary":
+            is_whole = view == dense_view(buffer, view.shape) and buffer.count == product(view.shape)
+            if is_whole:
                 buffer.kind = "output"
                 return view
         view = dense_view(Buffer(formula.dtype, product(formula.shape), "output"), formula.shape)
@@ -270,14 +271,16 @@ def _element_strides(array: Array) -> Shape:
     )
 
 
-def constant_formula(array: Array, literal: bool = True) -> Formula:
-    if literal and array.size == 1 and _is_plain(array):
-        return Formula.filled(array.shape, array.ravel()[0], array.dtype)
+def constant_view(array: Array) -> View:
     if not array.flags.aligned or any(step % array.itemsize for step in array.strides):
         array = array.copy()
-    return Formula.of(
-        View(Address(Buffer(array.dtype, array.size, "constant", array)), array.shape, _element_strides(array))
-    )
+    return View(Address(Buffer(array.dtype, array.size, "constant", array)), array.shape, _element_strides(array))
+
+
+def constant_formula(array: Array) -> Formula:
+    if array.size == 1 and _is_plain(array):
+        return Formula.filled(array.shape, array.ravel()[0], array.dtype)
+    return Formula.of(constant_view(array))
 
 
 def _is_plain(number: Array) -> bool:

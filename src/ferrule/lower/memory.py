@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from ferrule.lower.steps import End, Repeat, Step
 from ferrule.lower.views import Buffer
@@ -35,9 +35,9 @@ def lifetimes(steps: Sequence[Step]) -> Events:
     return [(not ends, buffer) for _, ends, buffer in sorted(events, key=lambda event: event[:2])]
 
 
-def place(events: Events, sizes: Mapping[Buffer, int]) -> tuple[dict[Buffer, int], int]:
-    """Byte offsets, and the arena's size. The lowest gap that fits wins, so that the same memory stays in cache."""
-    offsets: dict[Buffer, int] = {}
+def place(events: Sequence[tuple[bool, int]], sizes: Sequence[int]) -> tuple[list[int], int]:
+    """Offsets for numbered buffers, and the arena's size. The lowest gap wins, so the same memory stays in cache."""
+    offsets = [0] * len(sizes)
     taken: list[tuple[int, int]] = []
     total = 0
     for starts, buffer in events:

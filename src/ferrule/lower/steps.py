@@ -6,7 +6,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from ferrule.ir import Size
@@ -62,7 +62,7 @@ class Step:
     action: Kernel | Repeat | End
     origins: tuple[str, ...] = ()
 
-    @property
+    @cached_property
     def buffers(self) -> list[Buffer]:
         """Every buffer that it touches, once for each mention."""
         return [leaf.buffer for leaf in leaves(self.action) if isinstance(leaf, Address)]
@@ -105,8 +105,7 @@ def with_leaves(value: Any, change: Callable[[Address | Site], Any]) -> Any:
 
 def fuse_epilogues(steps: list[Step]) -> list[Step]:
     """Fold each map into a kernel whose result only it reads. That kernel then runs where the map stood."""
-    touched = {step: step.buffers for step in steps}
-    mentions = Counter(buffer for buffers in touched.values() for buffer in buffers)
+    mentions = Counter(buffer for step in steps for buffer in step.buffers)
     writers: dict[Buffer, Step] = {}
     result: dict[Step, int] = {}
     for position, step in enumerate(steps):

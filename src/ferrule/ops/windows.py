@@ -73,13 +73,14 @@ class Conv(Windowed):
 
     def evaluate(self, x: Array, weights: Array) -> Array:
         shape = as_ints(self.infer(TensorType(x.dtype, x.shape), TensorType(x.dtype, weights.shape)).shape)
-        grouped = weights.reshape(self.groups, len(weights) // self.groups, *weights.shape[1:])
+        grouped: Any = weights.reshape(self.groups, len(weights) // self.groups, *weights.shape[1:])
         pixels = int(np.prod(shape[2:]))
         with np.errstate(all="ignore"):
-            total: Any = sum(
-                exact_product(grouped[:, :, :, *tap], seen.reshape(len(x), self.groups, weights.shape[1], pixels))
-                for tap, seen in self.taps(x, weights.shape[2:], 0)
-            )
+            total: Any = 0
+            for tap, seen in self.taps(x, weights.shape[2:], 0):
+                total = total + exact_product(
+                    grouped[:, :, :, *tap], seen.reshape(len(x), self.groups, weights.shape[1], pixels)
+                )
             return total.reshape(shape).astype(x.dtype)
 
 

@@ -49,7 +49,7 @@ class ThreadPool:
         self.threads, self.starting = 1, threading.Lock()  # Seat 0 is the caller's.
 
     def prepare(self, target: Target) -> None:
-        self.entry = self.entry or jit.load(scheduler.worker(target), target)
+        self.entry = self.entry or jit.address(jit.load(scheduler.worker(target), target))
 
     def start(self, threads: int) -> None:
         """Have this many threads, the caller included. If the system refuses one, the others take its tasks."""
@@ -75,4 +75,4 @@ def native_runner(target: Target) -> Callable[[int, int, tuple[Any, ...]], int]:
     if not scheduler.check_object_layout():
         raise UnsupportedError("this Python lays out arrays unlike 64-bit CPython; use CPython or device='reference'")
     signature = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_size_t, ctypes.c_size_t, ctypes.py_object)
-    return signature(jit.load(scheduler.runner(target), target))
+    return signature(jit.address(jit.load(scheduler.runner(target), target)))

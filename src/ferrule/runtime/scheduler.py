@@ -143,9 +143,9 @@ def _share(f: Builder, table: Pointer, pool: Pointer, record: Pointer, frame: Po
     with f.loop(0, threads) as thread:
         seat = _seat(pool, thread)
         (seat + Seat.RANGE).update_atomic("xchg", tasks * thread // threads | (tasks * (thread + 1) // threads) << 32)
-        with f.when((seat + Seat.ASLEEP).load_atomic().equals(1)):
-            with f.when((seat + Seat.ASLEEP).update_atomic("xchg", 0).equals(1)):
-                f.call_address(pool[Pool.RELEASE], seat[Seat.LOCK])
+        asleep = seat + Seat.ASLEEP
+        with f.when(asleep.load_atomic().equals(1)), f.when(asleep.update_atomic("xchg", 0).equals(1)):
+            f.call_address(pool[Pool.RELEASE], seat[Seat.LOCK])
     _work(f, pool, 0)
     spins = f.variable(0)
     with f.forever() as waiting:

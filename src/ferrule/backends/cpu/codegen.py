@@ -32,10 +32,10 @@ TEMPLATES: dict[type, Callable[[Any, Emitter], None]] = {
 
 @dataclass(frozen=True)
 class Launch:
-    """A compiled step. Among its arguments a function is already its address."""
+    """A compiled step. Functions, its own and those among its arguments, are named by their keys."""
 
-    function: int
-    arguments: list[Address | Size]
+    function: str
+    arguments: list[Address | Size | str]
     units: Size
     cost: Size
     scratch_bytes: Size

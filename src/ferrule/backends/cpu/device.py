@@ -4,21 +4,27 @@ from __future__ import annotations
 
 import os
 
+from ferrule.backends.cpu.convolution import suits_winograd
 from ferrule.backends.cpu.executable import CpuExecutable, Machine
+from ferrule.backends.cpu.kernels.dot import has_byte_quads
+from ferrule.backends.cpu.quantized import integer_product, quantized_product
 from ferrule.backends.cpu.rules import RULES
 from ferrule.backends.cpu.scalar import NATIVE_TYPES
+from ferrule.backends.cpu.table import write_table
 from ferrule.backends.cpu.weights import Weights
 from ferrule.ir import Graph, Node
 from ferrule.llvm.target import current_target
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
+from ferrule.rewrite import rewrite
 from ferrule.runtime.arenas import Arenas
 from ferrule.runtime.pool import MAX_THREADS
 from ferrule.runtime.system import usable_cores
 
 
 class Cpu:
-    def __init__(self, threads: int | None) -> None:
+    def __init__(self, threads: int | None, half: bool) -> None:
+        self.half = half
         self.target = current_target()
         self.threads = min(int(threads or usable_cores()), MAX_THREADS)
         self.weights = Weights()
@@ -29,5 +35,8 @@ class Cpu:
 
     def build(self, graph: Graph) -> CpuExecutable:
         optimize(graph)
+        # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
+        in_float = (lambda _: False) if has_byte_quads(self.target) else suits_winograd
+        rewrite(graph, [integer_product, quantized_product(in_float)])
         decompose(graph, keep=lambda node: type(node.op) in RULES)
-        return CpuExecutable(lower(graph, RULES, self), self.machine)
+        return CpuExecutable(write_table(lower(graph, RULES, self), self.target), self.machine)

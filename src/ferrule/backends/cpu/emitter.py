@@ -63,7 +63,8 @@ class Emitter:
     def functions(self, texts: Sequence[str | None]) -> Pointer:
         """A table of the addresses of other functions, which are compiled once for all kernels."""
         with self.f.at_entry():
-            return [self._argument(text) for text in texts][0]
+            places = [self._argument(text) for text in texts]
+        return places[0]
 
     def scratch(self, dtype: DType, count: Size) -> Pointer:
         """Aligned memory of this thread's own."""

@@ -1,25 +1,27 @@
-"""A plan with its code. Binding it to sizes lays out the arena and fills the table that one native call walks."""
+"""A table of steps made runnable. Binding it to sizes lays out the arena and fills the table's holes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.codegen import Generator, Launch
-from ferrule.errors import DivisionError, IndexRangeError, RunError
-from ferrule.ir import Array, DType, Size
-from ferrule.ir.sizes import Call, Symbol, substitute
+from ferrule.backends.cpu.table import StepTable
+from ferrule.backends.device import Trace
+from ferrule.errors import DivisionError, IndexRangeError, LimitError, RunError
+from ferrule.ir import Array
+from ferrule.ir.sizes import Call, Expression, Size, Symbol, substitute
+from ferrule.llvm import jit
 from ferrule.llvm.target import Target
-from ferrule.lower.memory import aligned, lifetimes, place
-from ferrule.lower.steps import End, Kernel, Plan, Repeat
-from ferrule.lower.views import Address, Buffer
+from ferrule.lower.memory import aligned, place
 from ferrule.ops.indexing import index_error
 from ferrule.runtime.arenas import Arenas
 from ferrule.runtime.pool import native_runner, shared_pool
-from ferrule.runtime.scheduler import Frame, Record, Table
+from ferrule.runtime.scheduler import Record, Table
+from ferrule.runtime.stopwatch import Stopwatch
 from ferrule.runtime.system import require_memory
 
 # Handing work to another core costs about a microsecond, so a task should be several times that, in cycles.
@@ -37,117 +39,125 @@ class Machine:
     guarded: bool
 
 
+@dataclass(frozen=True)
+class Layout:
+    """Places for temporaries of up to `room` bytes each. The last offset is 0, for words that name none."""
+
+    room: Array
+    offsets: Array
+    total: int
+
+
 class CpuExecutable:
-    def __init__(self, plan: Plan, machine: Machine) -> None:
-        self.machine, self.outputs = machine, plan.outputs
-        generator = Generator(machine.target)
-        self.steps = [generator.launch(s.action) if isinstance(s.action, Kernel) else s.action for s in plan.steps]
-        self.events = lifetimes(plan.steps)
-        self.arrays = [*plan.inputs, *(view.address.buffer for view in plan.outputs)]
-        cursors = [cursor for step in self.steps if isinstance(step, Repeat) for cursor, _, _ in step.cursors]
-        self.bases = {buffer: base for base, buffer in enumerate([*self.arrays, *cursors], Frame.ARRAYS)}
+    def __init__(self, table: StepTable, machine: Machine) -> None:
+        self.table, self.machine = table, machine
+        self.words, self.word_sizes, self.word_temporaries = np.array(table.words, np.int64).T.copy()
+        self.records, self.costs, self.scratch = np.array(table.launches, np.int64).reshape(-1, 3).T
+        for position, key in table.functions:
+            self.words[position] = jit.address(key)
+        addresses = [constant.ctypes.data for constant in table.constants]
+        for position, number in table.constant_uses:
+            self.words[position] += addresses[number]
+        self.open_sizes = [(number, size) for number, size in enumerate(table.sizes) if isinstance(size, Expression)]
+        self.fixed_sizes = np.array([0 if isinstance(size, Expression) else size for size in table.sizes], np.int64)
+        self.temporaries = np.array(table.temporaries, np.int64)
+        self.layout: Layout | None = None
         self.runner = native_runner(machine.target)
         shared_pool().prepare(machine.target)
 
     def bind(self, sizes: Mapping[Symbol, int]) -> BoundCall:
-        known: dict[Size, Any] = {}
+        numbers: Any = self.fixed_sizes.copy()
         memo: dict[Call, Size] = {}
+        try:
+            for number, size in self.open_sizes:
+                numbers[number] = substitute(size, sizes, memo)
+        except OverflowError:
+            raise LimitError("a size in this run is beyond 64 bits; check the inputs that decide sizes") from None
+        return (GuardedCall if self.machine.guarded else BoundCall)(self, numbers, sizes)
 
-        def number(size: Size) -> int:
-            if type(size) is int:
-                return size
-            return known[size] if size in known else known.setdefault(size, substitute(size, sizes, memo))
-
-        return (GuardedCall if self.machine.guarded else BoundCall)(self, number)
+    def lay_out(self, needs: Array) -> Layout:
+        """Open sizes get room to grow, so that a cache that gains one entry a call seldom needs a new layout."""
+        layout = self.layout
+        if layout is None or (needs > layout.room).any() or 2 * needs.sum() < layout.room.sum():
+            room = np.where(self.fixed_sizes[self.temporaries] == 0, needs + needs // 4, needs)
+            offsets, total = place(self.table.events, room.tolist())
+            layout = self.layout = Layout(room, np.array([*offsets, 0], np.int64), total)
+        return layout
 
 
 class BoundCall:
     gap = 0
 
-    def __init__(self, executable: CpuExecutable, number: Callable[[Size], int]) -> None:
-        self.executable, self.number = executable, number
-        machine = executable.machine
-        self.runner, self.arenas, self.pool = executable.runner, machine.arenas, shared_pool()
-        self.results: list[tuple[tuple[int, ...], DType]] = [
-            (tuple(map(number, view.shape)), view.dtype) for view in executable.outputs
-        ]
-        launches = [step for step in executable.steps if isinstance(step, Launch)]
-        self.scratch_bytes = max((number(launch.scratch_bytes) for launch in launches), default=0)
-        self.scratch_start = aligned(8 * (Frame.ARRAYS + len(executable.bases))) + self.gap
+    def __init__(self, executable: CpuExecutable, numbers: Array, sizes: Mapping[Symbol, int]) -> None:
+        self.executable, self.sizes = executable, sizes
+        table, threads = executable.table, executable.machine.threads
+        self.runner, self.arenas, self.pool = executable.runner, executable.machine.arenas, shared_pool()
+        listed = numbers.tolist()
+        self.results = [(tuple([listed[n] for n in shape]), dtype) for shape, dtype in table.outputs]
+        self.needs = numbers[executable.temporaries]
+        require_memory(int(self.needs.max(initial=0)))
+        self.layout = self.lay_out()
+        self.scratch_bytes = int(numbers[executable.scratch].max(initial=0))
+        self.scratch_start = aligned(8 * table.bases) + self.gap
         self.scratch_stride = aligned(self.scratch_bytes + self.gap, 128)
-        self.start = self.scratch_start + self.scratch_stride * machine.threads
-        self.sizes = {buffer: number(buffer.count) * buffer.dtype.itemsize for _, buffer in executable.events}
-        self.offsets, total = self.lay_out()
-        self.size = self.start + total
-        require_memory(self.size + sum(number(v.address.buffer.count) * v.dtype.itemsize for v in executable.outputs))
-        self.threads = 1
-        self.launch_at: dict[int, Launch] = {}
-        self.table = np.array(self._table(), np.int64)
-        self.table_address = self.table.ctypes.data
+        self.start = self.scratch_start + self.scratch_stride * threads
+        self.size = self.start + self.layout.total
+        require_memory(self.size + sum([math.prod(shape) * dtype.itemsize for shape, dtype in self.results]))
 
-    def lay_out(self) -> tuple[dict[Buffer, int], int]:
-        return place(self.executable.events, self.sizes)
+        places = executable.word_temporaries
+        words = (
+            executable.words + numbers[executable.word_sizes] + self.layout.offsets[places] + self.start * (places >= 0)
+        )
+        words[: Table.STEPS] = self.pool.address, threads, table.arrays, self.scratch_start, self.scratch_stride
+        units = words[executable.records + Record.UNITS]
+        worth = units * (numbers[executable.costs] / TASK_CYCLES)
+        tasks = np.clip(worth, 1, threads * TASKS_PER_THREAD if threads > 1 else 1).astype(np.int64)
+        tasks = np.minimum(np.where(tasks > threads, tasks - tasks % threads, tasks), units)
+        words[executable.records + Record.TASKS] = tasks
+        self.threads = min(int(tasks.max(initial=1)), threads)
+        self.words, self.address = words, words.ctypes.data
 
-    def _pointer(self, address: Address) -> tuple[int, int]:
-        buffer, offset = address.buffer, self.number(address.offset) * address.dtype.itemsize
-        if buffer.array is not None:
-            return Frame.ABSOLUTE, buffer.array.ctypes.data + offset
-        if buffer.kind == "temporary":
-            return Frame.ARENA, self.start + self.offsets[buffer] + offset
-        return self.executable.bases[buffer], offset
-
-    def _table(self) -> list[int]:
-        number, executable, threads = self.number, self.executable, self.executable.machine.threads
-        words = [self.pool.address, threads, len(executable.arrays), self.scratch_start, self.scratch_stride]
-        assert len(words) == Table.STEPS
-        loop = 0
-        for step in executable.steps:
-            here = len(words)
-            if isinstance(step, End):
-                words += [0, 0, 0, loop - here]
-                words[loop + Record.ARGUMENTS] = len(words) - loop
-                continue
-            if isinstance(step, Repeat):
-                loop = here
-                words += [0, number(step.trips), len(step.cursors), 0, 0]
-                for cursor, start, stride in step.cursors:
-                    words += [executable.bases[cursor], *self._pointer(start), number(stride) * cursor.dtype.itemsize]
-            else:
-                units = number(step.units)
-                tasks = min(units, units * number(step.cost) // TASK_CYCLES, threads * TASKS_PER_THREAD)
-                tasks = (
-                    1
-                    if threads == 1 or tasks < 2
-                    else tasks
-                    if tasks in (units, 2) or tasks < threads
-                    else tasks - tasks % threads
-                )
-                self.threads = max(self.threads, min(tasks, threads))
-                self.launch_at[here] = step
-                words += [step.function, units, tasks, 0]
-                for argument in step.arguments:
-                    words += self._pointer(argument) if isinstance(argument, Address) else [number(argument)]
-            words[here + Record.NEXT] = len(words) - here
-        return [*words, 0, 0, 0, 0]
+    def lay_out(self) -> Layout:
+        return self.executable.lay_out(self.needs)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         outputs = [np.empty(shape, dtype) for shape, dtype in self.results]
         arena = self.arenas.take(self.size)
         try:
-            self.run(arena, (*inputs, *outputs))
+            self.run(self.address, arena, (*inputs, *outputs))
         finally:
             self.arenas.idle.append(arena)
         return outputs
 
-    def run(self, arena: tuple[int, int, Array], arrays: tuple[Array, ...]) -> None:
+    def run(self, table: int, arena: tuple[int, int, Array], arrays: tuple[Array, ...]) -> None:
         if self.pool.threads < self.threads:
             self.pool.start(self.threads)
-        if position := self.runner(self.table_address, arena[0], arrays):
+        if position := self.runner(table, arena[0], arrays):
             number, value, extent = arena[2][:24].view(np.int64).tolist()
-            site = self.launch_at[position].sites[number - 1]
+            site = self.executable.table.sites[position][number - 1]
             if extent < 0:
                 raise DivisionError(f"{site.label}: an integer was divided by zero")
             raise IndexRangeError(f"{site.label}: {index_error(value, site.axis, extent)}")
+
+    def timed(self, inputs: Sequence[Array], trace: Trace) -> list[Array]:
+        executable = self.executable
+        # After each step the table takes a detour through a record whose kernel reads the clock.
+        stamps, words = Stopwatch(executable.machine.target), self.words.tolist()
+        for number, here in enumerate(executable.records.tolist()):
+            detour = len(words)
+            words += stamps.record(number, here + words[here + Record.NEXT] - detour)
+            words[here + Record.NEXT] = detour - here
+        table = np.array(words, np.int64)
+        outputs = [np.empty(shape, dtype) for shape, dtype in self.results]
+        arena = self.arenas.take(self.size)
+        stamps.start()
+        self.run(table.ctypes.data, arena, (*inputs, *outputs))
+        self.arenas.idle.append(arena)
+        for number, start, end in stamps.intervals():
+            work = executable.table.work[number]
+            sizes = [substitute(size, self.sizes) for size in (work.operations, work.traffic, *work.shape)]
+            trace.append((replace(work, operations=sizes[0], traffic=sizes[1], shape=tuple(sizes[2:])), start, end))
+        return outputs
 
 
 class GuardedCall(BoundCall):
@@ -155,23 +165,23 @@ class GuardedCall(BoundCall):
 
     gap = GUARD_BYTES
 
-    def lay_out(self) -> tuple[dict[Buffer, int], int]:
-        events = sorted(self.executable.events, key=lambda event: not event[0])
-        return place(events, {buffer: size + self.gap for buffer, size in self.sizes.items()})
+    def lay_out(self) -> Layout:
+        ends = np.cumsum([0, *(aligned(need + self.gap) for need in self.needs.tolist())])
+        return Layout(self.needs, np.array([*ends[:-1], 0], np.int64), int(ends[-1]))
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         arena = self.arenas.take(self.size)
         memory = arena[2][: self.size]
         memory[:] = GUARD_PATTERN
-        sizes = [int(np.prod(shape)) * dtype.itemsize for shape, dtype in self.results]
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in self.results]
         blocks = [np.full(size + 2 * self.gap, GUARD_PATTERN, np.uint8) for size in sizes]
         outputs = [b[self.gap : -self.gap].view(t).reshape(s) for b, (s, t) in zip(blocks, self.results, strict=True)]
-        self.run(arena, (*inputs, *outputs))
+        self.run(self.address, arena, (*inputs, *outputs))
         memory[: self.scratch_start - self.gap] = GUARD_PATTERN
         for start in range(self.scratch_start, self.start, self.scratch_stride):
             memory[start : start + self.scratch_bytes] = GUARD_PATTERN
-        for buffer, offset in self.offsets.items():
-            memory[self.start + offset : self.start + offset + self.sizes[buffer]] = GUARD_PATTERN
+        for offset, need in zip(self.layout.offsets + self.start, self.needs, strict=False):
+            memory[offset : offset + need] = GUARD_PATTERN
         for guard in (memory, *(block[: self.gap] for block in blocks), *(block[-self.gap :] for block in blocks)):
             if (guard != GUARD_PATTERN).any():
                 raise RunError("a kernel wrote outside its buffer; this is a fault in ferrule, please report it")

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu import products
+from ferrule.backends.cpu import convolution, products
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
+from ferrule.backends.cpu.kernels.dot import Arithmetic
 from ferrule.backends.cpu.kernels.ordered import Ranking, RunningTotal, Scattering
 from ferrule.backends.cpu.kernels.reduce import Reduction, RowWise
 from ferrule.backends.cpu.kernels.tile import choose_tile
+from ferrule.backends.cpu.quantized import ByteProduct
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.ir import Node
 from ferrule.ir.sizes import product
@@ -118,7 +120,9 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         key_view, value_view = (view.narrowed(rank - 3, 0, 1) for view in (key_view, value_view))
         masks = [mask.transposed(swap) for mask in masks]
     *batch, count, _ = stored.shape
-    tile = choose_tile(target, FLOAT32, lanes if isinstance(count, int) and count <= lanes else max(2 * lanes, 16))
+    tile = choose_tile(
+        target, Arithmetic.plain(FLOAT32), lanes if isinstance(count, int) and count <= lanes else max(2 * lanes, 16)
+    )
     mask_view = None
     for mask in masks:
         mask = mask.transposed((*range(rank - 2), rank - 1, rank - 2))
@@ -131,10 +135,16 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     return Formula.of(result).cast(value.dtype)
 
 
+def lower_byte_product(lowering: Lowering, node: Node) -> Formula:
+    assert isinstance(node.op, ByteProduct)
+    return (convolution.lower_conv if isinstance(node.op.product, ops.Conv) else products.lower_matmul)(lowering, node)
+
+
 RULES: dict[type, Rule] = {
+    ByteProduct: lower_byte_product,
     ops.MatMul: products.lower_matmul,
-    ops.Conv: products.lower_conv,
-    ops.Pool: products.lower_pool,
+    ops.Conv: convolution.lower_conv,
+    ops.Pool: convolution.lower_pool,
     ops.Reduce: lower_reduce,
     ops.Softmax: lower_row_wise,
     ops.Normalize: lower_row_wise,

@@ -32,17 +32,12 @@ def memory_type(dtype: DType) -> DType:
     return UINT16 if dtype in SHORT_FLOATS else UINT8 if dtype == BOOL else dtype
 
 
-def _converts_halves(x: Value) -> bool:
-    """Elsewhere LLVM would call helpers that the process may not have."""
-    return x.f.target.has("f16c") or x.f.target.is_arm
-
-
 def from_memory(x: Value, dtype: DType) -> Value:
     if dtype == BFLOAT16:
         return (x.to(UINT32) << 16).view(FLOAT32)
     if dtype != FLOAT16:
         return x.to(dtype)
-    if _converts_halves(x):
+    if x.f.target.converts_halves:
         return x.view(FLOAT16).to(FLOAT32)
     bits = x.to(UINT32)
     size = (bits & 0x7FFF) << 13
@@ -56,7 +51,7 @@ def to_memory(x: Value, dtype: DType) -> Value:
     f, bits = x.f, x.view(UINT32)
     if dtype == BFLOAT16:
         return f.select(x.differs(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(UINT16)
-    if _converts_halves(x):
+    if x.f.target.converts_halves:
         return x.to(FLOAT16).view(UINT16)
     size = bits & 0x7FFFFFFF
     normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13

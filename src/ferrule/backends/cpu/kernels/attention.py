@@ -45,7 +45,7 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
     *batch, queries, width = kernel.store.view.shape
     keys, depth = kernel.keys.shape[-2:]
     assert isinstance(width, int) and isinstance(depth, int)
-    mixing = replace(choose_tile(k.target, FLOAT32, width), row_step=span, panel_step=None)
+    mixing = replace(choose_tile(k.target, tile.arithmetic, width), row_step=span, panel_step=None)
     pitch, most = ceil_divide(width, mixing.width) * mixing.width, BLOCK_TILES * tile.rows
     # The last panel of queries is filled up with copies of the last query, whose results are not stored.
     mixed_rows = queries if isinstance(queries, int) and queries < span else span

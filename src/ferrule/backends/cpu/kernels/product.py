@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -49,12 +50,13 @@ class Product(Kernel):
     """The store's axes are (*batch, *rows, columns).
 
     `left` is (*batch, *rows, depth). Its last row axes may have `slides`, which then stand in for their strides.
-    `right` is (*batch, panels, taps * depth, tile width). A unit of work is `block` tiles by `chunk` panels.
+    `right` is (*batch, panels, taps * depth / group, tile width * group).
+    A unit of work is `block` tiles by `chunk` panels.
     """
 
     left: View
     slides: tuple[Slide, ...]
-    zeros: Address | None
+    padding: Address | None
     right: View
     tile: Tile
     block: int
@@ -78,7 +80,7 @@ def emit_product(kernel: Product, k: Emitter) -> None:
     span = kernel.chunk * tile.width
 
     table = k.scratch(INT64, kernel.block * tile.rows * taps)
-    results = k.scratch(tile.dtype, tile.rows * span)
+    results = k.scratch(tile.arithmetic.sums, tile.rows * span)
     split = RowSplit(k, k.size(rows), tile)
     tiles = Tiles(k, tile, split.heights, columns)
     listed = f.variable(-1)
@@ -103,7 +105,7 @@ def emit_product(kernel: Product, k: Emitter) -> None:
         count = kernel.chunk if even else f.least(kernel.chunk, k.size(panels) - first_panel)
         # While these panels are used the next ones are fetched, each tile asking for its part of them.
         sharing, turn = (split.count, 0) if kernel.keeps_panels else (end - first, first)
-        pace = f.least((UNROLL * tile.width * tile.dtype.itemsize + sharing - 1) // sharing, 64)
+        pace = f.least((UNROLL * k.size(right.shape[-1]) * right.dtype.itemsize + sharing - 1) // sharing, 64)
         with f.loop(first, end) as number:
             row, tall = split.start(number), split.height(number)
             with f.loop(0, count) as index:
@@ -112,7 +114,7 @@ def emit_product(kernel: Product, k: Emitter) -> None:
                 tiles.multiply(
                     tall,
                     table + (row - top) * taps,
-                    k.size(left.shape[-1]),
+                    k.size(left.shape[-1] // tile.arithmetic.group),
                     panel,
                     results + index * tile.width,
                     span,
@@ -149,8 +151,8 @@ def _list_taps(
 ) -> None:
     slides = kernel.slides[len(reaches) :]
     if not slides:
-        entries[0] = window_pointer(k, corner, reaches, k.pointer(kernel.zeros) if kernel.zeros else corner)
+        entries[0] = window_pointer(k, corner, reaches, k.pointer(kernel.padding) if kernel.padding else corner)
         return
     with k.f.loop(0, slides[0].taps) as tap:
-        inner = entries + tap * product(slide.taps for slide in slides[1:])
+        inner = entries + tap * math.prod(slide.taps for slide in slides[1:])
         _list_taps(k, kernel, corner, place, inner, [*reaches, slides[0].reach(k, place[len(reaches)], tap)])

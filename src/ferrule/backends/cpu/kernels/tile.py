@@ -11,8 +11,10 @@ from functools import cache
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter
-from ferrule.ir import DType, Size
-from ferrule.ir.sizes import ceil_divide
+from ferrule.backends.cpu.kernels.dot import Arithmetic
+from ferrule.backends.cpu.scalar import memory_type
+from ferrule.ir import Size
+from ferrule.ir.sizes import ceil_divide, example
 from ferrule.ir.types import INT64
 from ferrule.llvm.builder import UINT8, Builder, Index, Pointer, Value
 from ferrule.llvm.target import Target
@@ -26,7 +28,7 @@ STREAM_DISTANCE = 2048
 
 @dataclass(frozen=True)
 class Tile:
-    dtype: DType
+    arithmetic: Arithmetic
     rows: int
     vectors: int
     lanes: int
@@ -38,52 +40,59 @@ class Tile:
     def width(self) -> int:
         return self.vectors * self.lanes
 
+    def with_panel_step(self, step: int | None) -> Tile:
+        return replace(self, panel_step=step)
 
-def choose_tile(target: Target, dtype: DType, columns: Size) -> Tile:
+
+def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size) -> Tile:
     """The shape that wastes least on this many columns."""
-    lanes = target.lanes(dtype.itemsize)
+    lanes = target.lanes(arithmetic.sums.itemsize)
     shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (8, 1)]
+
+    if arithmetic.group > 1 and target.registers < 32:
+        shapes.remove((4, 3))  # It leaves no register for the products.
 
     def cycles(shape: tuple[int, int]) -> float:
         rows, vectors = shape
-        whole, rest = divmod(ceil_divide(columns, lanes), vectors)
+        whole, rest = divmod(ceil_divide(example(columns), lanes), vectors)
         # A step is bound by its multiply-adds or by its loads.
         return sum(n * max(rows * v, rows + v + 1) for n, v in ((whole, vectors), (rest > 0, rest))) / rows
 
     rows, vectors = min(shapes, key=cycles) if isinstance(columns, int) else shapes[0]
-    return Tile(dtype, rows, vectors, lanes, 1, vectors * lanes)
+    return Tile(arithmetic, rows, vectors, lanes, arithmetic.group, vectors * lanes * arithmetic.group)
 
 
 @cache
 def tile_function(tile: Tile, target: Target) -> str:
     """`main(rows, taps, depth, panel, panel step, results, results' stride, ahead, ahead's step)`.
 
-    `rows[row * taps + tap]` points to `depth` elements. The panel runs on through all taps. Meanwhile the memory at
+    `rows[row * taps + tap]` points to `depth` groups. The panel runs on through all taps. Meanwhile the memory at
     `ahead` is fetched, a step of bytes for every `UNROLL` of depth.
     """
-    f = Builder(target, 9)
+    f, arithmetic = Builder(target, 9), tile.arithmetic
     table, taps, depth = f.pointer(f.arguments[0], INT64), f.arguments[1], f.arguments[2]
     step = tile.panel_step or f.arguments[4]
     copies = min(ceil_divide(SUMS_IN_FLIGHT, tile.rows * tile.vectors), UNROLL)
-    zero = f.constant(0, tile.dtype, tile.lanes)
+    zero = f.constant(0, arithmetic.sums, tile.lanes)
     sums = [[[f.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)] for _ in range(copies)]
     panel, ahead = f.variable(f.arguments[3]), f.variable(f.arguments[7])
 
     def accumulate(rows: list[Pointer], start: Any, count: int) -> None:
-        columns = f.pointer(panel.value, tile.dtype)
+        columns = f.pointer(panel.value, memory_type(arithmetic.panels))
         for index in range(count):
-            weights = [(columns + (index * step + j * tile.lanes)).load(tile.lanes) for j in range(tile.vectors)]
+            places = [columns + (index * step + j * tile.lanes * arithmetic.group) for j in range(tile.vectors)]
+            weights = [arithmetic.load_panel(place, tile.lanes) for place in places]
             for row, totals in zip(rows, sums[index % copies], strict=True):
-                value = f.spread((row + start * tile.row_step)[index * tile.row_step], tile.lanes)
+                value = arithmetic.load_row(row + start * tile.row_step + index * tile.row_step, tile.lanes)
                 for total, weight in zip(totals, weights, strict=True):
-                    total.value = f.multiply_add(value, weight, total.value)
+                    total.value = arithmetic.multiply_add(value, weight, total.value)
         panel.value = (columns + count * step).address()
 
     with f.loop(0, taps) as tap:
-        rows = [f.pointer(table[row * taps + tap], tile.dtype) for row in range(tile.rows)]
+        rows = [f.pointer(table[row * taps + tap], memory_type(arithmetic.rows)) for row in range(tile.rows)]
         with f.loop(0, whole := depth & -UNROLL, UNROLL) as start:
             if tile.rows <= 2 and tile.panel_step:
-                for line in range(0, UNROLL * tile.panel_step * tile.dtype.itemsize, 64):
+                for line in range(0, UNROLL * tile.panel_step * arithmetic.panels.itemsize, 64):
                     (f.pointer(panel.value, UINT8) + (STREAM_DISTANCE + line)).prefetch()
             else:
                 f.pointer(ahead.value, UINT8).prefetch(locality=2)
@@ -91,7 +100,7 @@ def tile_function(tile: Tile, target: Target) -> str:
             accumulate(rows, start, UNROLL)
         with f.loop(whole, depth) as start:
             accumulate(rows, start, 1)
-    results = f.pointer(f.arguments[5], tile.dtype)
+    results = f.pointer(f.arguments[5], arithmetic.sums)
     for row in range(tile.rows):
         for j in range(tile.vectors):
             parts = [copy[row][j].value for copy in sums]

@@ -123,9 +123,9 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
                         (patch_results + channel)[(i * RESULTS + j) * tile.width] = value
 
             def finish(count: Any, item: Any = item, y: Any = y * RESULTS, x: Any = x * RESULTS) -> None:
-                with f.loop(0, f.least(RESULTS, k.size(height) - y)) as i:
-                    with f.loop(0, f.least(RESULTS, k.size(width) - x)) as j:
-                        source = patch_results + (i * RESULTS + j) * tile.width
-                        Writer(k, store, [item, y + i, x + j]).copy(source, number * tile.width, count, tile.vectors)
+                tall, wide = f.least(RESULTS, k.size(height) - y), f.least(RESULTS, k.size(width) - x)
+                with f.loop(0, tall) as i, f.loop(0, wide) as j:
+                    source = patch_results + (i * RESULTS + j) * tile.width
+                    Writer(k, store, [item, y + i, x + j]).copy(source, number * tile.width, count, tile.vectors)
 
             each_width(k, number, tile.width, columns, finish)

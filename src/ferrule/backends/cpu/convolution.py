@@ -1,0 +1,152 @@
+"""Which kernel runs a convolution or a pool. All of them work with channels last."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.backends.cpu.kernels import winograd
+from ferrule.backends.cpu.kernels.dot import Arithmetic
+from ferrule.backends.cpu.kernels.product import Slide
+from ferrule.backends.cpu.kernels.tile import choose_tile
+from ferrule.backends.cpu.kernels.window import Window
+from ferrule.backends.cpu.operands import Operands, choose_operands, packed_constant, packed_each_run
+from ferrule.backends.cpu.products import CACHE_BYTES, emit_product
+from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.cpu.weights import pad_axis
+from ferrule.ir import Array, Node, Output, Shape
+from ferrule.ir.sizes import example, fixed, product
+from ferrule.ir.types import FLOAT32
+from ferrule.lower.formula import Formula
+from ferrule.lower.lowering import Lowering, constant_view
+from ferrule.lower.steps import Store
+from ferrule.lower.views import View, permuted, temporary
+from ferrule.ops.windows import Windowed
+
+# With fewer input channels than this, a row of taps is read as one run from a padded copy.
+FEW_CHANNELS = 16
+
+
+def _channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
+def _channels_first(formula: Formula) -> Formula:
+    rank = len(formula.shape)
+    return formula.transposed((0, rank - 1, *range(1, rank - 1)))
+
+
+def _slides(op: Windowed, source: View, window: Sequence[int]) -> list[Slide]:
+    axes = zip(
+        window, op.strides, op.dilations, op.before, op.after, source.shape[1:], source.strides[1:], strict=False
+    )
+    return [
+        Slide(taps, stride, dilation, before, None if (before, after) == (0, 0) else extent, step)
+        for taps, stride, dilation, before, after, extent, step in axes
+    ]
+
+
+def _lower_window(lowering: Lowering, node: Node, window: Sequence[int], weights: View | None, combine: str) -> Formula:
+    op, value = node.op, node.output()
+    assert isinstance(op, Windowed)
+    order, dtype = _channels_last(value.rank), register_type(value.dtype)
+    source = lowering.view(lowering.formulas[node.sources[0]].transposed(order).cast(dtype), contiguous=-1)
+    result = temporary(dtype, permuted(value.shape, order))
+    lowering.emit(Window(Store.plain(result), source, tuple(_slides(op, source, window)), weights, combine))
+    return _channels_first(Formula.of(result)).cast(value.dtype)
+
+
+def lower_pool(lowering: Lowering, node: Node) -> Formula:
+    assert isinstance(node.op, ops.Pool)
+    return _lower_window(lowering, node, node.op.window, None, node.op.combine)
+
+
+def lower_conv(lowering: Lowering, node: Node) -> Formula:
+    op, value = getattr(node.op, "product", node.op), node.output()
+    assert isinstance(op, ops.Conv)
+    outputs, depth, *window = map(fixed, node.sources[-1].shape)
+    if depth == 0:
+        return Formula.filled(value.shape, 0, value.dtype)
+    if depth == 1 and outputs == op.groups > 1:
+        dtype = register_type(value.dtype)
+        taps = lowering.reshaped(lowering.formulas[node.sources[1]], (outputs, math.prod(window))).transposed((1, 0))
+        array = lowering.constant_array(taps)
+        factors = lowering.view(taps.cast(dtype), -1) if array is None else constant_view(array.astype(dtype, "C"))
+        return _lower_window(lowering, node, window, factors, "add")
+
+    order = _channels_last(value.rank)
+    shape, is_padded = permuted(value.shape, order), any(size != 0 for size in (*op.before, *op.after))
+    operands = choose_operands(lowering, node, product(shape[:-1]), op.groups == 1 or depth % 2 == 0, is_padded)
+    operands = replace(operands, left=operands.left.transposed(order))
+    result, weights = temporary(operands.arithmetic.sums, shape), operands.weights
+    if operands.left.dtype == FLOAT32 and suits_winograd(value) and weights is not None and np.isfinite(weights).all():
+        _emit_winograd(lowering, op, operands.left, weights, result)
+    else:
+        _emit_dense(lowering, op, operands, result)
+    sums = operands.corrected(Formula.of(result), lambda w: w.sum(tuple(range(1, w.ndim))))
+    return _channels_first(sums).cast(value.dtype)
+
+
+def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: View) -> None:
+    outputs, depth, *window = map(fixed, operands.right.shape)
+    groups, rank, group = op.groups, len(result.shape), operands.arithmetic.group
+    tile = choose_tile(lowering.device.target, operands.arithmetic, outputs // groups)
+    spare, none = -depth % group, (0,) * len(window)
+    depth += spare
+    grouped, order = (groups, outputs // groups, depth, *window), (0, *range(3, rank + 1), 2, 1)
+    flat = (groups, math.prod(window) * depth, outputs // groups)
+    if operands.weights is None:
+        matrix = lowering.reshaped(lowering.reshaped(operands.right, grouped).transposed(order), flat)
+        right = packed_each_run(lowering, matrix, tile)
+    else:
+
+        def by_tap(weights: Array) -> Array:
+            return pad_axis(weights, 1, group).reshape(grouped).transpose(order).reshape(flat)
+
+        right = packed_constant(lowering, operands.weights, tile, by_tap, ("taps", groups))
+    if depth < FEW_CHANNELS and groups == 1 and window[-1] > 1 and op.dilations[-1] == 1:
+        source = lowering.padded(operands.left, (0, *op.before, 0), (0, *op.after, spare), operands.padding)
+        slides = _slides(replace(op, before=none, after=none), source, [*window[:-1], 1])
+        depth *= window[-1]
+    else:
+        if spare:
+            source = lowering.padded(operands.left, (0, *none, 0), (0, *none, spare))
+        else:
+            source = lowering.view(operands.left, contiguous=-1)
+        slides = _slides(op, source, window)
+    strides: Shape = (source.strides[0], *(slide.stride * slide.step for slide in slides))
+    if all(slide.taps == 1 and slide.extent is None for slide in slides):
+        slides = []
+    left = View(source.address, (groups, *result.shape[:-1], depth), (depth * (groups > 1), *strides, 1))
+    by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))
+    emit_product(lowering, by_group, left, right, tile, slides, operands.padding)
+
+
+def suits_winograd(value: Output) -> bool:
+    op, weights = value.op, value.node.sources[-1].shape
+    if not isinstance(op, ops.Conv) or os.environ.get("FERRULE_WINOGRAD") == "0":
+        return False
+    if (weights[2:], op.strides, op.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
+        return False
+    batch, _, height, width = map(example, value.shape)
+    # The transformed weights are four times as large, which a small image cannot pay for.
+    return min(map(example, weights[:2])) >= 16 and batch * height * width >= 100 and min(height, width) >= 6
+
+
+def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: Array, result: View) -> None:
+    source = lowering.view(formula, contiguous=-1)
+    outputs, depth = weights.shape[:2]
+    tile = choose_tile(lowering.device.target, Arithmetic.plain(FLOAT32), outputs)
+    packed = packed_constant(lowering, weights, tile, winograd.transform_weights, "winograd")
+    rows, columns = (
+        Slide(winograd.SIDE, winograd.RESULTS, 1, before, extent, step)
+        for before, extent, step in zip(op.before, source.shape[1:], source.strides[1:], strict=False)
+    )
+    block = min(max(CACHE_BYTES // (winograd.POINTS * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)
+    zeros = constant_view(np.zeros(depth, FLOAT32)).address
+    lowering.emit(winograd.Winograd(Store.plain(result), source, (rows, columns), zeros, packed, tile, block))

@@ -1,0 +1,116 @@
+"""The two sides of a product: which arithmetic suits them, and the right side packed into panels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.kernels import dot
+from ferrule.backends.cpu.kernels.dot import INT8, INT16, Arithmetic
+from ferrule.backends.cpu.kernels.tile import Tile
+from ferrule.backends.cpu.quantized import ByteProduct
+from ferrule.backends.cpu.scalar import SHORT_FLOATS, register_type
+from ferrule.ir import Array, DType, Node, Size
+from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT32
+from ferrule.llvm.builder import UINT8
+from ferrule.lower.formula import Formula, apply
+from ferrule.lower.lowering import Lowering, constant_formula, constant_view
+from ferrule.lower.views import View, temporary
+
+# With no more rows than this a product waits for its weights, so narrow ones are worth widening in registers.
+FEW_ROWS = 16
+
+
+@dataclass(frozen=True)
+class Operands:
+    arithmetic: Arithmetic
+    left: Formula
+    right: Formula
+    # The right side's elements, if it is constant.
+    weights: Array | None
+    # Set if `left` still includes this zero point, whose products must then be taken off the result.
+    zero: Formula | None = None
+    # What stands for zero in `left`.
+    padding: Any = 0
+
+    def corrected(self, sums: Formula, column_totals: Callable[[Array], Array]) -> Formula:
+        if self.zero is None:
+            return sums
+        assert self.weights is not None
+        totals = constant_formula(column_totals(self.weights).astype(INT32)).broadcast(sums.shape)
+        surplus = apply("multiply", INT32, [self.zero.cast(INT32).broadcast(sums.shape), totals])
+        return apply("subtract", INT32, [sums, surplus])
+
+
+def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool, is_padded: bool) -> Operands:
+    left, *zeros, right = (lowering.formulas[source] for source in node.sources)
+    weights, device = lowering.constant_array(right), lowering.device
+    dtype = register_type(node.output().dtype)
+    few_rows = weights is not None and example(rows) <= FEW_ROWS
+    if isinstance(node.op, ByteProduct):
+        zero = zeros[0] if not zeros[0].computes else Formula.of(lowering.stored(zeros[0]))
+        if weights is None:  # A single weight is written into the code.
+            weights = np.broadcast_to(right.as_number(), right.shape)  # type: ignore[arg-type]
+        in_bytes = weights.min() >= -128 and weights.max() <= 127
+        number = zero.as_number()
+        if in_bytes and dot.has_byte_quads(device.target) and (number is not None or not is_padded):
+            padding = (int(number or 0) + 128 * (zero.dtype == INT8)) % 256
+            return Operands(dot.BYTE_QUADS, _unsigned(left), right, weights, _unsigned(zero), padding)
+        left = apply("subtract", INT16, [left.cast(INT16), zero.cast(INT16).broadcast(left.shape)])
+        return Operands(replace(dot.SHORT_PAIRS, panels=INT8 if in_bytes and few_rows else INT16), left, right, weights)
+    arithmetic = Arithmetic.plain(dtype)
+    if weights is not None and dtype == FLOAT32:
+        if device.half and may_group and dot.has_bfloat_pairs(device.target):
+            arithmetic = dot.BFLOAT_PAIRS
+        elif few_rows:
+            arithmetic = replace(arithmetic, panels=lossless_type(weights, device.target.converts_halves))
+    return Operands(arithmetic, left.cast(arithmetic.rows), right, weights)
+
+
+def _unsigned(formula: Formula) -> Formula:
+    """Bytes moved up by 128 if they are signed."""
+    if formula.dtype == UINT8:
+        return formula
+    return apply("bitwise_xor", UINT8, [formula.cast(UINT8), Formula.filled(formula.shape, 128, UINT8)])
+
+
+def lossless_type(weights: Array, may_use_float16: bool) -> DType:
+    """The narrowest float that holds every weight exactly: half the bytes to read, and the same bits out."""
+    if weights.dtype in SHORT_FLOATS:
+        return weights.dtype if may_use_float16 or weights.dtype == BFLOAT16 else FLOAT32
+    sample = weights[(slice(8),) * weights.ndim]
+    if not any(np.bitwise_or.reduce(part.view(np.uint32), None) & 0xFFFF for part in (sample, weights)):
+        return BFLOAT16
+    with np.errstate(all="ignore"):
+        if may_use_float16 and all(np.array_equal(part.astype(np.float16), part) for part in (sample, weights)):
+            return np.dtype(np.float16)
+    return FLOAT32
+
+
+def packed_constant(
+    lowering: Lowering, weights: Array, tile: Tile, arrange: Callable[[Array], Array], form: Hashable
+) -> View:
+    """Panels of `arrange(weights)`, which is (..., depth, columns)."""
+    return constant_view(lowering.device.weights.panels(weights, tile, arrange, form))
+
+
+def packed_each_run(lowering: Lowering, matrix: Formula, tile: Tile) -> View:
+    """Panels of a matrix (..., depth, columns) that is not constant."""
+    dtype = tile.arithmetic.panels
+    matrix = matrix.cast(dtype)
+    *batch, depth, columns = matrix.shape
+    rank, whole, rest = len(matrix.shape), columns // tile.width, columns % tile.width
+    packed = temporary(dtype, (*batch, ceil_divide(columns, tile.width), depth, tile.width))
+    target = packed.transposed([*range(rank - 2), rank - 1, rank - 2, rank])
+    lowering.write(matrix.split(rank - 1, whole, tile.width), target.narrowed(rank - 1, 0, whole))
+    last = target.narrowed(rank - 1, whole, packed.shape[-3] - whole)
+    padding = last.narrowed(rank, rest, tile.width - rest)
+    lowering.write(Formula.filled(padding.shape, 0, dtype), padding)
+    tail = matrix.sliced(rank - 1, whole * tile.width, rest).split(rank - 1, 1, rest)
+    # If the columns are open there may be no last panel, but then it has no columns either.
+    lowering.write(tail, target.narrowed(rank - 1, whole, 1).narrowed(rank, 0, rest))
+    return packed

@@ -1,0 +1,52 @@
+"""What each step does and how long it takes, and what this processor can do at best."""
+
+from __future__ import annotations
+
+import time
+
+import numpy as np
+
+from ferrule.backends.cpu.kernels.attention import BlockedAttention
+from ferrule.backends.cpu.kernels.dot import Arithmetic
+from ferrule.backends.cpu.kernels.product import Product
+from ferrule.backends.cpu.kernels.tile import choose_tile, tile_function
+from ferrule.backends.cpu.kernels.window import Window
+from ferrule.backends.cpu.kernels.winograd import Winograd
+from ferrule.backends.device import Work
+from ferrule.ir import Size
+from ferrule.ir.sizes import product
+from ferrule.ir.types import FLOAT32
+from ferrule.llvm import jit
+from ferrule.llvm.target import Target
+from ferrule.lower.steps import Kernel, Step
+
+
+def work_of(kernel: Kernel, step: Step) -> Work:
+    shape, name = kernel.store.view.shape, type(kernel).__name__
+    terms: Size = 0
+    if isinstance(kernel, Product):
+        terms = kernel.right.shape[-2] * kernel.tile.arithmetic.group
+        name += "" if kernel.right.dtype == FLOAT32 else f" {kernel.right.dtype.name}"
+    elif isinstance(kernel, Winograd):
+        terms = 9 * kernel.source.shape[-1]
+    elif isinstance(kernel, Window) and kernel.weights is not None:
+        terms = kernel.weights.shape[0]
+    operations = 2 * terms * product(shape)
+    if isinstance(kernel, BlockedAttention):
+        operations = 2 * product(shape[:-1]) * kernel.keys.shape[-2] * (kernel.keys.shape[-1] + shape[-1])
+    traffic: Size = sum(buffer.count * buffer.dtype.itemsize for buffer in set(step.buffers))
+    return Work(name, shape, step.origins, operations, traffic)
+
+
+def peak_operations(target: Target) -> float:
+    """Float32 operations a second on one core: the register tile on data that stays in the nearest cache."""
+    tile, depth, taps = choose_tile(target, Arithmetic.plain(FLOAT32), 1 << 10), 256, 1 << 13
+    call = jit.function(jit.address(jit.load(tile_function(tile.with_panel_step(None), target), target)), 9)
+    numbers, results = np.zeros(depth + tile.width, np.float32), np.zeros(tile.rows * tile.width, np.float32)
+    rows, start = np.full(tile.rows * taps, numbers.ctypes.data, np.int64), numbers.ctypes.data
+    best = np.inf
+    for _ in range(5):
+        before = time.perf_counter()
+        call(rows.ctypes.data, taps, depth, start, 0, results.ctypes.data, tile.width, start, 0)
+        best = min(best, time.perf_counter() - before)
+    return 2 * tile.rows * tile.width * depth * taps / best

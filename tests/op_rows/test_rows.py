@@ -1,0 +1,86 @@
+"""Every row of the table on the reference and the CPU. Several rows share a graph, to save compilations."""
+
+import dataclasses
+import warnings
+
+import numpy as np
+import pytest
+from op_rows.comparing import OTHER_TARGETS, compile_for, difference
+from op_rows.rows import FAMILIES
+
+import ferrule
+from ferrule import ops
+from ferrule.ir import Op
+from ferrule.ir.node import ancestors
+
+ROWS_IN_A_GRAPH = 12
+ROWS = {family.__name__: list(family()) for family in FAMILIES}
+for view, start in [("transposed", 0), ("sliced", 3), ("broadcast", 6)]:
+    sample = [row for family in FAMILIES for row in ROWS[family.__name__][start::17] if row.arrays[0].size < 9999]
+    ROWS[view] = [dataclasses.replace(row, view=view) for row in sample]
+GROUPS = {
+    f"{name}-{start}": rows[start : start + ROWS_IN_A_GRAPH]
+    for name, rows in ROWS.items()
+    for start in range(0, len(rows), ROWS_IN_A_GRAPH)
+}
+
+
+def viewed(array, view):
+    """What to feed, how to make the operand of it, and the operand's elements."""
+    if view == "plain" or not array.size or not array.ndim:
+        return array, lambda x: x, array
+    if view == "transposed":
+        return array.T, ops.transpose, array
+    if view == "sliced":
+        return np.repeat(array[..., ::-1], 2, -1), lambda x: x[..., ::-2], array
+    return array[-1:], lambda x: ops.broadcast_to(x, array.shape), np.broadcast_to(array[-1:], array.shape).copy()
+
+
+def build(row, prefix, inputs, feeds):
+    operands, arrays = [], []
+    for position, array in enumerate(row.arrays):
+        fed, make_operand, elements = viewed(array, row.view)
+        if position in row.constants:
+            source = ops.constant(fed)
+        else:
+            name = f"{prefix}.{position}"
+            inputs.append(source := ferrule.parameter(name, fed.dtype, fed.shape))
+            feeds[name] = fed
+        operands.append(make_operand(source))
+        arrays.append(elements)
+    return row.build(*operands), arrays
+
+
+def check(rows, target, monkeypatch):
+    inputs, feeds = [], {}
+    built = [build(row, str(number), inputs, feeds) for number, row in enumerate(rows)]
+    graph = ferrule.Graph(inputs, {str(number): value for number, (value, _) in enumerate(built)})
+    program = compile_for(graph, target, monkeypatch)
+    faults = []
+    for row, (value, arrays), found in zip(rows, built, program.run(feeds).values(), strict=True):
+        with warnings.catch_warnings(action="ignore"):
+            wanted = np.asarray(row.oracle(*arrays)).astype(value.dtype)
+        if fault := difference(found, wanted, row.judged):
+            faults.append(f"{row.label}: {fault}")
+    assert not faults, "\n".join(faults)
+    assert program.host_ops == []
+
+
+@pytest.mark.parametrize("target", ["reference", "host"])
+@pytest.mark.parametrize("group", GROUPS)
+def test_rows(group, target, monkeypatch):
+    check(GROUPS[group], target, monkeypatch)
+
+
+@pytest.mark.parametrize("target", OTHER_TARGETS)
+@pytest.mark.parametrize("family", [family.__name__ for family in FAMILIES])
+def test_a_sample_on_other_targets(family, target, monkeypatch):
+    rows = ROWS[family]
+    step = max(len(rows) // 16, 1) | 1
+    check(rows[OTHER_TARGETS.index(target) % step :: step], target, monkeypatch)
+
+
+def test_every_op_has_a_row():
+    results = [build(row, "", [], {})[0].node for family in FAMILIES for row in ROWS[family.__name__]]
+    public = {kind for kind in vars(ops).values() if isinstance(kind, type) and issubclass(kind, Op)}
+    assert public <= {type(node.op) for node in ancestors(results)}
