@@ -407,7 +407,9 @@ class Builder:
         return f"b{self.count}"
 
     @contextmanager
-    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
+    def when(self, condition: Value | bool, rarely: bool = False) -> Iterator[None]:
+        if isinstance(condition, bool):
+            condition = self.constant(condition, BOOL)
         label = self.label()
         weights = ', !prof !{!"branch_weights", i32 1, i32 100000}' if rarely else ""
         self.line(f"br {condition}, label %{label}, label %{label}.end{weights}\n{label}:")

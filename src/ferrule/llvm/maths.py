@@ -24,7 +24,8 @@ _TANH = (
 )
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, math.log(2) - 0.693145751953125
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
+ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
@@ -37,8 +38,8 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """`m` near one, and `bits` whose low end is `n`, with exp(x) = m * 2**n."""
     f = x.f
-    shifted = f.multiply_add(x, math.log2(math.e), _ROUNDER)
-    whole = shifted - _ROUNDER
+    shifted = f.multiply_add(x, math.log2(math.e), ROUNDER)
+    whole = shifted - ROUNDER
     rest = f.multiply_add(whole, -_LN2_LOW, f.multiply_add(whole, -_LN2_HIGH, x))
     return _polynomial(rest, (1, 1, *_EXP)), shifted.view(INT32)
 
@@ -51,7 +52,7 @@ def exp(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("exp", x)
     mantissa, bits = _exp_parts(x.f.least(x.f.greatest(x, -105), 89))
-    n = bits - int(np.float32(_ROUNDER).view(np.int32))
+    n = bits - ROUNDER_BITS
     half = n >> 1  # Two factors reach both the subnormals and infinity.
     return mantissa * _power_of_two(half) * _power_of_two(n - half)
 

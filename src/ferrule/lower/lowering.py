@@ -15,7 +15,7 @@ from ferrule.ir.sizes import example, product
 from ferrule.ir.types import INT64, is_float, is_integer
 from ferrule.lower.formula import Formula, Load, Site, apply
 from ferrule.lower.steps import End, Kernel, Map, Plan, Repeat, Step, Store, fuse_epilogues
-from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, temporary
+from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
 from ferrule.ops.recurrence import Recurrence
 from ferrule.ops.sources import Iota, ShapeOf, Sizes
@@ -121,15 +121,17 @@ class Lowering:
         return self.copies[key]
 
     def reshaped(self, formula: Formula, shape: Shape) -> Formula:
-        result = formula.reshaped(shape)
-        if result is None and formula.computes and (view := self._stored_if_it_helps(formula, shape)):
-            return Formula.of(view)
-        return result or Formula.of(dense_view(self.stored(formula, range(len(formula.shape))).address.buffer, shape))
-
-    def _stored_if_it_helps(self, formula: Formula, shape: Shape) -> View | None:
-        order = formula.natural_order()
-        fits = temporary(formula.dtype, formula.shape, order).reshaped(shape)
-        return fits and self.stored(formula, order).reshaped(shape)
+        if (result := formula.reshaped(shape)) is not None:
+            return result
+        # The copy stays as near to the present layout as it can: axes that must become one move together.
+        natural, runs = formula.natural_order(), merged_axes(formula.shape, shape)
+        runs.sort(key=lambda run: max((natural.index(axis) for axis in run if formula.shape[axis] != 1), default=-1))
+        for order in (natural, [axis for run in runs for axis in run]):
+            if temporary(formula.dtype, formula.shape, order).reshaped(shape):
+                view = self.stored(formula, order).reshaped(shape)
+                assert view is not None
+                return Formula.of(view)
+        return Formula.of(dense_view(self.stored(formula, range(len(formula.shape))).address.buffer, shape))
 
     def broadcast(self, formula: Formula, shape: Shape) -> Formula:
         return self._ready_to_repeat(formula, shape).broadcast(shape)

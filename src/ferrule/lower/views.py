@@ -144,6 +144,17 @@ def reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | Non
     return None if runs else tuple(reversed(result))
 
 
+def merged_axes(shape: Shape, target: Shape) -> list[list[int]]:
+    """The axes of `shape` in runs, cut wherever `target` has a boundary between axes too."""
+    boundaries = {product(target[:axis]) for axis in range(len(target))}
+    runs: list[list[int]] = []
+    for axis in range(len(shape)):
+        if not runs or product(shape[:axis]) in boundaries:
+            runs.append([])
+        runs[-1].append(axis)
+    return runs
+
+
 def coalesced(shape: Shape, all_strides: Sequence[Shape]) -> tuple[Shape, list[Shape]]:
     """The fewest axes that walk every one of `all_strides` alike. There is always at least one."""
     sizes: list[Size] = []

@@ -148,5 +148,7 @@ def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: 
         for before, extent, step in zip(op.before, source.shape[1:], source.strides[1:], strict=False)
     )
     block = min(max(CACHE_BYTES // (winograd.POINTS * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)
+    patches = example(result.shape[0]) * math.prod(-(-example(size) // winograd.RESULTS) for size in result.shape[1:3])
+    tile = tile.fetching(min(block, -(-patches // tile.rows)))
     zeros = constant_view(np.zeros(depth, FLOAT32)).address
     lowering.emit(winograd.Winograd(Store.plain(result), source, (rows, columns), zeros, packed, tile, block))

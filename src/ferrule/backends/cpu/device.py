@@ -8,7 +8,8 @@ from ferrule.backends.cpu.convolution import suits_winograd
 from ferrule.backends.cpu.executable import CpuExecutable, Machine
 from ferrule.backends.cpu.kernels.dot import has_byte_quads
 from ferrule.backends.cpu.quantized import integer_product, quantized_product
-from ferrule.backends.cpu.rules import RULES
+from ferrule.backends.cpu.requantize import requantize_in_one_step
+from ferrule.backends.cpu.rules import RULES, has_rule
 from ferrule.backends.cpu.scalar import NATIVE_TYPES
 from ferrule.backends.cpu.table import write_table
 from ferrule.backends.cpu.weights import Weights
@@ -16,6 +17,7 @@ from ferrule.ir import Graph, Node
 from ferrule.llvm.target import current_target
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
+from ferrule.passes.folding import folding
 from ferrule.rewrite import rewrite
 from ferrule.runtime.arenas import Arenas
 from ferrule.runtime.pool import MAX_THREADS
@@ -37,6 +39,6 @@ class Cpu:
         optimize(graph)
         # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
         in_float = (lambda _: False) if has_byte_quads(self.target) else suits_winograd
-        rewrite(graph, [integer_product, quantized_product(in_float)])
-        decompose(graph, keep=lambda node: type(node.op) in RULES)
+        rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
+        decompose(graph, keep=has_rule)
         return CpuExecutable(write_table(lower(graph, RULES, self), self.target), self.machine)

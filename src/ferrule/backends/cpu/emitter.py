@@ -17,6 +17,8 @@ from ferrule.lower.steps import Store
 from ferrule.lower.views import Address, View, coalesced
 from ferrule.runtime.scheduler import Frame, Record
 
+CACHE_LINE = 64
+
 # An argument is an address, a size, or the IR of a function to call (None where that entry is never used).
 Argument = Address | Expression | str | None
 
@@ -218,6 +220,17 @@ class Writer:
         else:
             for lane in range(lanes):
                 self.start[(column + lane) * stride] = value.lane(lane)
+
+    def fetch(self, column: Index, count: int) -> None:
+        """Ask for the memory that writing these elements will touch, so that it arrives while they are computed."""
+        places = [self.start + column] if self.view.strides[-1] == 1 else []
+        for load, start in self.row.starts.items():
+            is_stream = load.strides[-1] == 1 and any(stride != 0 for stride in load.strides[:-1])
+            if isinstance(load.source, Address) and is_stream and not load.indexed:
+                places.append(self.k.pointer(load.source) + start + column)
+        for place in places:
+            for offset in range(0, count, CACHE_LINE // place.dtype.itemsize):
+                (place + offset).prefetch(locality=2)
 
     def copy(self, source: Pointer, column: Index, count: Any, unroll: int = 1) -> None:
         """Finish `count` results that lie at `source`, from `column` on."""

@@ -20,9 +20,12 @@ from ferrule.llvm.builder import UINT8
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
 from ferrule.lower.views import View, temporary
+from ferrule.ops import MatMul
 
 # With no more rows than this a product waits for its weights, so narrow ones are worth widening in registers.
 FEW_ROWS = 16
+# So are large ones for any number of rows: a prompt and the tokens after it then share one copy.
+LARGE_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -66,7 +69,7 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
     if weights is not None and dtype == FLOAT32:
         if device.half and may_group and dot.has_bfloat_pairs(device.target):
             arithmetic = dot.BFLOAT_PAIRS
-        elif few_rows:
+        elif few_rows or (isinstance(node.op, MatMul) and weights.nbytes > LARGE_BYTES):
             arithmetic = replace(arithmetic, panels=lossless_type(weights, device.target.converts_halves))
     return Operands(arithmetic, left.cast(arithmetic.rows), right, weights)
 

@@ -7,18 +7,64 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels.product import Product, Slide
+from ferrule.backends.cpu.kernels.dot import Arithmetic
+from ferrule.backends.cpu.kernels.product import Blocking, Product, Slide
 from ferrule.backends.cpu.kernels.tile import Tile, choose_tile
 from ferrule.backends.cpu.operands import choose_operands, packed_constant, packed_each_run
-from ferrule.ir import Node
+from ferrule.backends.cpu.scalar import register_type
+from ferrule.ir import Array, Node, Output, Shape, Size
 from ferrule.ir.sizes import example, fixed, product
+from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, temporary
+from ferrule.ops.quantization import BlockProduct
+from ferrule.passes.queries import compact
 
 # What a core may keep busy of its second-level cache, in bytes.
 CACHE_BYTES = 256 << 10
+# The most of a panel that is used at a time. As much again is on its way.
+PIECE_BYTES = 128 << 10
+TYPICAL_ROWS = 128
+# A single tile of rows waits for its weights, so there must be panels enough to keep every core fetching.
+FEW_PANELS = 12
+
+
+def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide], threads: int) -> Blocking:
+    batch_rank, arithmetic = len(right.shape) - 3, tile.arithmetic
+    batch, rows = (max(example(product(part)), 1) for part in (left.shape[:batch_rank], left.shape[batch_rank:-1]))
+    if not isinstance(product(left.shape[batch_rank:-1]), int):
+        rows = max(rows, TYPICAL_ROWS)  # The example may be far shorter than what comes later.
+    panels, taps = max(example(right.shape[-3]), 1), math.prod(slide.taps for slide in slides)
+    steps = max(example(right.shape[-2]) // taps, 1)
+    step_bytes = tile.width * arithmetic.group * arithmetic.rows.itemsize
+    panel_bytes = taps * steps * step_bytes
+    row_bytes = max(example(left.shape[-1]), 1) * left.dtype.itemsize * math.prod(s.stride for s in slides)
+    tiles, enough = math.ceil(rows / tile.rows), math.ceil(8 * threads / batch)
+
+    keeps_panels = arithmetic.is_narrowed or panels * panel_bytes > max(CACHE_BYTES, rows * row_bytes // 2)
+    chunk = min(max(CACHE_BYTES // 4 // panel_bytes, 1), panels, 256 // tile.width or 1)
+    if keeps_panels:
+        block = min(math.ceil(tiles / math.ceil(enough / math.ceil(panels / chunk))), 64)
+    else:
+        block = min(max(CACHE_BYTES // 2 // (row_bytes * tile.rows), 4), 16, math.ceil(tiles / enough))
+        if panels * panel_bytes > CACHE_BYTES:
+            block = max(block, 4)
+    if arithmetic.is_narrowed:  # Each block widens the panels anew.
+        block = max(block, min(tiles, 24))
+    chunk = math.ceil(panels / max(math.ceil(panels / chunk), min(enough // math.ceil(tiles / block), panels)))
+    if not isinstance(product(left.shape[batch_rank:-1]), int):
+        block = max(block, 8)
+    if tiles == 1 or panel_bytes <= PIECE_BYTES:
+        return Blocking(block, chunk, keeps_panels, taps, None)
+    if steps * step_bytes <= PIECE_BYTES:
+        return Blocking(block, 1, keeps_panels, _even_share(taps, PIECE_BYTES // (steps * step_bytes)), None)
+    return Blocking(block, 1, keeps_panels, 1, -(-_even_share(steps, max(PIECE_BYTES // step_bytes, 1)) // 4) * 4)
+
+
+def _even_share(count: int, most: int) -> int:
+    return math.ceil(count / math.ceil(count / most))
 
 
 def emit_product(
@@ -30,28 +76,13 @@ def emit_product(
     slides: Sequence[Slide] = (),
     padding: int = 0,
 ) -> None:
-    batch_rank = len(right.shape) - 3
-    batch, rows = (max(example(product(part)), 1) for part in (left.shape[:batch_rank], left.shape[batch_rank:-1]))
-    panels = max(example(right.shape[-3]), 1)
-    panel_bytes = max(example(product(right.shape[-2:])), 1) * right.dtype.itemsize
-    row_bytes = max(example(left.shape[-1]), 1) * left.dtype.itemsize * math.prod(s.stride for s in slides)
-    tiles, enough = math.ceil(rows / tile.rows), math.ceil(8 * lowering.device.threads / batch)
-
-    keeps_panels = panels * panel_bytes > max(CACHE_BYTES, rows * row_bytes // 2)
-    chunk = min(max(CACHE_BYTES // 4 // panel_bytes, 1), panels, 256 // tile.width or 1)
-    if keeps_panels:
-        block = min(math.ceil(tiles / math.ceil(enough / math.ceil(panels / chunk))), 64)
-    else:
-        block = min(max(CACHE_BYTES // 2 // (row_bytes * tile.rows), 4), 16, math.ceil(tiles / enough))
-        if panels * panel_bytes > CACHE_BYTES:
-            block = max(block, 4)
-    chunk = math.ceil(panels / max(math.ceil(panels / chunk), min(enough // math.ceil(tiles / block), panels)))
-    if not isinstance(product(left.shape[batch_rank:-1]), int):
-        block = max(block, 8)  # The example may be far shorter than what comes later.
+    blocking = choose_blocking(left, right, tile, slides, lowering.device.threads)
+    tiles = math.ceil(example(product(left.shape[len(right.shape) - 3 : -1])) / tile.rows)
+    tile = tile.fetching(min(tiles, blocking.block) if not blocking.keeps_panels else tiles)
     outside = None
     if any(slide.extent is not None for slide in slides):
         outside = constant_view(np.full(fixed(left.shape[-1]), padding, left.dtype)).address
-    lowering.emit(Product(Store.plain(result), left, tuple(slides), outside, right, tile, block, chunk, keeps_panels))
+    lowering.emit(Product(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
 
 
 def lower_matmul(lowering: Lowering, node: Node) -> Formula:
@@ -62,21 +93,61 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         return Formula.filled(shape, 0, value.dtype)
     rows = product(shape[:-1]) if len(right_shape) == 2 else shape[-2]
     operands = choose_operands(lowering, node, rows, may_group=True, is_padded=False)
-    tile = choose_tile(lowering.device.target, operands.arithmetic, shape[-1])
+    tile = _matrix_tile(lowering, operands.arithmetic, rows, shape[-1])
     if operands.weights is None:
         right = packed_each_run(lowering, operands.right, tile)
     else:
         right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
+    sums = _multiply(lowering, operands.left, right, tile, shape)
+    return operands.corrected(sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
+
+
+def lower_block_product(lowering: Lowering, node: Node) -> Formula:
+    op, value = node.op, node.output()
+    assert isinstance(op, BlockProduct)
+    packed, scales, zeros = (_stored_array(source) for source in node.sources[1:])
+    arithmetic = Arithmetic(FLOAT32, FLOAT32, packed.dtype, packed.shape[-1] * 8 // op.bits, op.bits)
+    left = lowering.formulas[node.sources[0]].cast(FLOAT32)
+    left = left.broadcast((1, *left.shape))
+    tile = _matrix_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
+    right = constant_view(lowering.device.weights.coded_panels(packed, scales, zeros, tile))
+    sums = _multiply(lowering, left, right, tile, (1, *value.shape))
+    return lowering.reshaped(sums, value.shape).cast(value.dtype)
+
+
+def has_block_kernel(node: Node) -> bool:
+    """Whether a `BlockProduct` has stored weights in whole 32-bit words, and no blocks to spare."""
+    x, packed = node.sources[:2]
+    if register_type(x.dtype) != FLOAT32 or any(compact(source) is None for source in node.sources[1:]):
+        return False
+    assert isinstance(node.op, BlockProduct)
+    _, blocks, size = packed.static_shape
+    block, depth = size * 8 // node.op.bits, x.shape[-1]
+    return size % 4 == 0 and isinstance(depth, int) and 0 <= blocks * block - depth < min(block, blocks * block)
+
+
+def _stored_array(value: Output) -> Array:
+    return np.broadcast_to(np.asarray(compact(value)), value.static_shape)
+
+
+def _matrix_tile(lowering: Lowering, arithmetic: Arithmetic, rows: Size, columns: Size) -> Tile:
+    tile = choose_tile(lowering.device.target, arithmetic, columns)
+    if rows in (1, 2) and isinstance(columns, int) and columns < FEW_PANELS * tile.width:
+        return choose_tile(lowering.device.target, arithmetic, columns, most_vectors=2)
+    return tile
+
+
+def _multiply(lowering: Lowering, formula: Formula, right: View, tile: Tile, shape: Shape) -> Formula:
     right = right.broadcast((*shape[:-2], *right.shape[-3:]))
-    if (spare := -depth % tile.arithmetic.group) != 0:
-        none = (0,) * len(operands.left.shape)
-        left = lowering.padded(operands.left, none, (*none[1:], spare))
+    if (spare := -formula.shape[-1] % tile.arithmetic.group) != 0:
+        none = (0,) * len(formula.shape)
+        left = lowering.padded(formula, none, (*none[1:], spare))
     else:
-        left = lowering.view(operands.left, contiguous=-1)
+        left = lowering.view(formula, contiguous=-1)
     left = left.broadcast((*shape[:-1], left.shape[-1]))
     # Leading axes over which the right side does not change are just more rows.
     batch = max((axis + 1 for axis in range(len(shape) - 2) if right.strides[axis] != 0), default=0)
     right = View(right.address, (*shape[:batch], *right.shape[-3:]), (*right.strides[:batch], *right.strides[-3:]))
     result = temporary(tile.arithmetic.sums, shape)
     emit_product(lowering, result, left, right, tile)
-    return operands.corrected(Formula.of(result), lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
+    return Formula.of(result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu import convolution, products
+from ferrule.backends.cpu import convolution, products, requantize
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
 from ferrule.backends.cpu.kernels.dot import Arithmetic
 from ferrule.backends.cpu.kernels.ordered import Ranking, RunningTotal, Scattering
@@ -11,8 +11,8 @@ from ferrule.backends.cpu.kernels.reduce import Reduction, RowWise
 from ferrule.backends.cpu.kernels.tile import choose_tile
 from ferrule.backends.cpu.quantized import ByteProduct
 from ferrule.backends.cpu.scalar import register_type
-from ferrule.ir import Node
-from ferrule.ir.sizes import product
+from ferrule.ir import Node, Size
+from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.ir.types import BOOL, FLOAT32, INT64
 from ferrule.llvm.builder import UINT8
 from ferrule.lower.formula import Formula, counting
@@ -20,6 +20,7 @@ from ferrule.lower.lowering import Lowering, Rule
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, dense_view, inverse, permuted, temporary
 from ferrule.ops.checks import broadcast_shapes
+from ferrule.ops.quantization import BlockProduct
 
 
 def _widened(lowering: Lowering, node: Node) -> Formula:
@@ -94,6 +95,14 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
     return Formula.of(result).cast(original.dtype)
 
 
+def _query_span(count: Size, lanes: int, registers: int) -> int:
+    """How many queries go together. A wide tile is quicker, but its last one is filled up with work for nothing."""
+    if not isinstance(count, int):
+        return (4 if registers >= 32 and (lanes == 4 or example(count) > 256) else 2) * lanes
+    relative_cost = {4: 1.0, 3: 1.04, 2: 1.12, 1: 1.6} if registers >= 32 else {2: 1.0, 1: 1.6}
+    return lanes * min(relative_cost, key=lambda n: ceil_divide(count, n * lanes) * n * relative_cost[n])
+
+
 def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     op, value, target = node.op, node.output(), lowering.device.target
     assert isinstance(op, ops.Attention)
@@ -120,9 +129,7 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         key_view, value_view = (view.narrowed(rank - 3, 0, 1) for view in (key_view, value_view))
         masks = [mask.transposed(swap) for mask in masks]
     *batch, count, _ = stored.shape
-    tile = choose_tile(
-        target, Arithmetic.plain(FLOAT32), lanes if isinstance(count, int) and count <= lanes else max(2 * lanes, 16)
-    )
+    tile = choose_tile(target, Arithmetic.plain(FLOAT32), _query_span(count, lanes, target.registers))
     mask_view = None
     for mask in masks:
         mask = mask.transposed((*range(rank - 2), rank - 1, rank - 2))
@@ -140,8 +147,15 @@ def lower_byte_product(lowering: Lowering, node: Node) -> Formula:
     return (convolution.lower_conv if isinstance(node.op.product, ops.Conv) else products.lower_matmul)(lowering, node)
 
 
+def has_rule(node: Node) -> bool:
+    return products.has_block_kernel(node) if isinstance(node.op, BlockProduct) else type(node.op) in RULES
+
+
 RULES: dict[type, Rule] = {
     ByteProduct: lower_byte_product,
+    ops.Quantize: requantize.lower_quantize,
+    requantize.ScaleAndShift: requantize.lower_scale_and_shift,
+    BlockProduct: products.lower_block_product,
     ops.MatMul: products.lower_matmul,
     ops.Conv: convolution.lower_conv,
     ops.Pool: convolution.lower_pool,

@@ -155,6 +155,13 @@ def _absolute(x: Value) -> Value:
     return x.f.intrinsic("fabs", x) if x.dtype.kind == "f" else x.f.select(x < 0, -x, x)
 
 
+def _nearest_between(x: Value, low: Value, high: Value) -> Value:
+    """The nearest int32 within small whole bounds, with ties to even. NaN gives `low`."""
+    f = x.f
+    inside = f.least(f.greatest(low, x), high)
+    return (inside + maths.ROUNDER).view(INT32) - maths.ROUNDER_BITS
+
+
 def _intrinsic(name: str) -> Callable[[Value], Value]:
     return lambda x: x.f.intrinsic(name, x)
 
@@ -184,6 +191,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bitwise_xor": operator.xor,
     "shift_left": _shift(left=True),
     "shift_right": _shift(left=False),
+    "nearest_between": _nearest_between,
+    "multiply_add": lambda a, b, c: a.f.multiply_add(a, b, c),
     "where": lambda condition, a, b: a.f.select(condition, a, b),
 }
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,21 +16,49 @@ from ferrule.runtime.arenas import WeightSpace
 class Weights:
     def __init__(self) -> None:
         self.space = WeightSpace()
-        self.packed: dict[Hashable, tuple[weakref.ref[Any], weakref.ref[Array]]] = {}
+        self.packed: dict[Hashable, tuple[Sequence[weakref.ref[Any]], Callable[[], Array | None]]] = {}
 
     def panels(self, source: Array, tile: Tile, arrange: Callable[[Array], Array], form: Hashable) -> Array:
         """`arrange(source)`, which is (..., depth, columns), as (..., panels, depth / group, width * group).
 
         What is missing from the last panel or group is zeros. `form` names the arrangement, to find the result again.
         """
-        owner: Any = source
-        while hasattr(getattr(owner, "base", None), "base"):
-            owner = owner.base
-        key = (source.ctypes.data, source.shape, source.strides, source.dtype, tile.arithmetic, tile.width, form)
-        if key in self.packed and self.packed[key][0]() is owner and (found := self.packed[key][1]()) is not None:
-            return found
+        return self._once([source], (tile.arithmetic, tile.width, form), lambda: self._panels(arrange(source), tile))
+
+    def coded_panels(self, packed: Array, scales: Array, zeros: Array, tile: Tile) -> Array:
+        """The operands of a `BlockProduct` as (panels, blocks, bytes), laid out as `Arithmetic` describes."""
+
+        def pack() -> Array:
+            count, blocks, width = -(-len(packed) // tile.width), packed.shape[1], tile.width
+            result, start = self.space.zeros((count, blocks, width * tile.arithmetic.column_step), packed.dtype), 0
+            for part in (
+                scales.astype(np.float32)[..., None],
+                zeros[..., None],
+                np.ascontiguousarray(packed).view("<u4"),
+            ):
+                words = pad_axis(part, 0, width).reshape(count, width, blocks, -1).transpose(0, 2, 3, 1)
+                size = words[0, 0].nbytes
+                result[..., start : start + size] = (
+                    np.ascontiguousarray(words).view(np.uint8).reshape(count, blocks, size)
+                )
+                start += size
+            return result
+
+        return self._once([packed, scales, zeros], (tile.arithmetic, tile.width), pack)
+
+    def _once(self, sources: Sequence[Array], form: Hashable, make: Callable[[], Array]) -> Array:
+        """An address names an array only for as long as the owner of that memory lives."""
+        owners = [_owner(source) for source in sources]
+        key = (form, *((source.ctypes.data, source.shape, source.strides, source.dtype) for source in sources))
+        known, result = self.packed.get(key, ((), lambda: None))
+        if (found := result()) is None or any(old() is not new for old, new in zip(known, owners, strict=True)):
+            found = make()
+            self.packed[key] = [weakref.ref(owner) for owner in owners], weakref.ref(found)
+        return found
+
+    def _panels(self, matrix: Array, tile: Tile) -> Array:
         group, width = tile.arithmetic.group, tile.width
-        matrix = pad_axis(arrange(source), -2, group)
+        matrix = pad_axis(matrix, -2, group)
         *batch, depth, columns = matrix.shape
         whole, depth = columns // width, depth // group
         packed = self.space.zeros((*batch, -(-columns // width), depth, width * group), tile.arithmetic.panels)
@@ -40,8 +68,13 @@ class Weights:
         target[..., :whole, :] = matrix[..., : whole * width].reshape(*batch, depth, group, whole, width)
         if columns % width:
             target[..., whole, : columns % width] = matrix[..., whole * width :]
-        self.packed[key] = weakref.ref(owner), weakref.ref(packed)
         return packed
+
+
+def _owner(array: Any) -> Any:
+    while hasattr(getattr(array, "base", None), "base"):
+        array = array.base
+    return array
 
 
 def pad_axis(array: Array, axis: int, multiple: int) -> Array:

@@ -6,6 +6,7 @@ need packing, and the softmax runs down whole vectors with no work across lanes.
 
 from __future__ import annotations
 
+# Keys in a block, whose scores and values stay in the nearest cache.
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,8 +20,8 @@ from ferrule.llvm import maths
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import View
 
-# Tiles of keys in a block, whose scores and values stay in the nearest cache.
-BLOCK_TILES = 22
+# Keys in a block, whose scores and values stay in the nearest caches.
+BLOCK_KEYS = 96
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,13 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
     keys, depth = kernel.keys.shape[-2:]
     assert isinstance(width, int) and isinstance(depth, int)
     mixing = replace(choose_tile(k.target, tile.arithmetic, width), row_step=span, panel_step=None)
-    pitch, most = ceil_divide(width, mixing.width) * mixing.width, BLOCK_TILES * tile.rows
+    pitch, most = ceil_divide(width, mixing.width) * mixing.width, BLOCK_KEYS // tile.rows * tile.rows
     # The last panel of queries is filled up with copies of the last query, whose results are not stored.
     mixed_rows = queries if isinstance(queries, int) and queries < span else span
 
     panel, scores = k.scratch(FLOAT32, depth * span), k.scratch(FLOAT32, most * span)
     key_rows, score_rows = k.scratch(INT64, tile.rows), k.scratch(INT64, span)
-    totals, part = k.scratch(FLOAT32, span * pitch), k.scratch(FLOAT32, mixing.rows * pitch)
+    totals = k.scratch(FLOAT32, span * pitch)
     factors = k.scratch(FLOAT32, span)
     key_split = RowSplit(k, k.size(keys) if isinstance(keys, int) else f.greatest(k.size(keys), 1), tile)
     query_split = RowSplit(k, mixed_rows, mixing)
@@ -70,7 +71,7 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
             with f.loop(0, depth) as index:
                 column = k.offset([index], kernel.queries.strides[-1:])
                 panel[index * span + start] = f.vector([row[column] for row in rows]) * kernel.scale
-        with f.loop(0, mixed_rows * pitch, lanes) as index:
+        with f.when(f.value(k.size(keys)).equals(0)), f.loop(0, mixed_rows * pitch, lanes) as index:
             totals[index] = f.constant(0, FLOAT32, lanes)
         # Starting from the lowest number and not from minus infinity lets a block be masked out whole.
         tops = [f.variable(f.constant(np.finfo(np.float32).min, FLOAT32, lanes)) for _ in range(tile.vectors)]
@@ -97,8 +98,15 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
                         place.store(score := score + bias.load(1 if mask.strides[-1] == 0 else lanes))
                     each.value = f.greatest(each.value, score)  # A NaN is skipped here, and spreads through the sum.
             for j, (old, each, total) in enumerate(zip(before, tops, sums, strict=True)):
-                factors[j * lanes] = factor = maths.exp_of_negative(old - each.value)
-                total.value *= factor
+                with f.when(f.any(old.differs(each.value)) & (f.value(block) > 0)):
+                    factors[j * lanes] = factor = maths.exp_of_negative(old - each.value)
+                    total.value *= factor
+                    with (
+                        f.loop(j * lanes, min((j + 1) * lanes, mixed_rows)) as query,
+                        f.loop(0, width, lanes) as column,
+                    ):
+                        place = totals + (query * pitch + column)
+                        place.store(place.load(lanes) * factors[query])
             with f.loop(0, bottom - top) as key:
                 for j, (each, total) in enumerate(zip(tops, sums, strict=True)):
                     place = scores + (key * span + j * lanes)
@@ -107,22 +115,18 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
 
             with f.loop(0, query_split.count) as index:
                 row, height = query_split.start(index), query_split.height(index)
-                with f.when(f.value(row) < count):
-                    with f.loop(0, pitch // mixing.width) as part_number:
-                        mixing_tiles.multiply(
-                            height,
-                            score_rows + row,
-                            bottom - top,
-                            k.at(kernel.values, [*position, top]) + part_number * mixing.width,
-                            part + part_number * mixing.width,
-                            pitch,
-                            number=part_number,
-                            panel_step=k.size(kernel.values.strides[-2]),
-                        )
-                    with f.loop(0, height) as offset, f.loop(0, width, lanes) as column:
-                        place = totals + ((row + offset) * pitch + column)
-                        new = (part + (offset * pitch + column)).load(lanes)
-                        place.store(f.multiply_add(place.load(lanes), factors[row + offset], new))
+                with f.when(f.value(row) < count), f.loop(0, pitch // mixing.width) as part:
+                    mixing_tiles.multiply(
+                        height,
+                        score_rows + row,
+                        bottom - top,
+                        k.at(kernel.values, [*position, top]) + part * mixing.width,
+                        totals + (row * pitch + part * mixing.width),
+                        pitch,
+                        number=part,
+                        adds=block,
+                        panel_step=k.size(kernel.values.strides[-2]),
+                    )
 
         for j, total in enumerate(sums):
             factors[j * lanes] = f.select(f.value(k.size(keys)) > 0, 1 / total.value, 0)

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
-from ferrule.backends.cpu.kernels.tile import UNROLL, RowSplit, Tile, Tiles
+from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles, widening_function
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, product
-from ferrule.ir.types import INT64
-from ferrule.llvm.builder import UINT8, Pointer, Value
+from ferrule.ir.types import FLOAT32, INT64
+from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View, coalesced
+
+# With fewer rows than this, a product takes as long as its weights take to arrive.
+ROWS_TO_HIDE_MEMORY = 16
 
 
 @dataclass(frozen=True)
@@ -46,12 +50,24 @@ def window_pointer(k: Emitter, start: Pointer, reaches: Sequence[tuple[Any, Valu
 
 
 @dataclass(frozen=True)
+class Blocking:
+    """A unit of work is `block` tiles by `chunk` panels. It goes through the depth in pieces that stay in cache."""
+
+    block: int
+    chunk: int
+    # Whether a thread keeps some panels and meets every row, or keeps some rows and meets every panel.
+    keeps_panels: bool
+    # The most taps in a piece, and the most steps of one tap (None for all of them).
+    taps: int
+    steps: int | None
+
+
+@dataclass(frozen=True)
 class Product(Kernel):
     """The store's axes are (*batch, *rows, columns).
 
     `left` is (*batch, *rows, depth). Its last row axes may have `slides`, which then stand in for their strides.
-    `right` is (*batch, panels, taps * depth / group, tile width * group).
-    A unit of work is `block` tiles by `chunk` panels.
+    `right` is (*batch, panels, steps of all taps, a panel's step).
     """
 
     left: View
@@ -59,77 +75,146 @@ class Product(Kernel):
     padding: Address | None
     right: View
     tile: Tile
-    block: int
-    chunk: int
-    # Whether a thread keeps some panels and meets every row, or keeps some rows and meets every panel.
-    keeps_panels: bool
+    blocking: Blocking
+
+
+class Sides:
+    """Where a product's rows are read and its results written."""
+
+    def __init__(self, kernel: Product, k: Emitter) -> None:
+        self.kernel, self.k = kernel, k
+        left, rank = kernel.left, len(kernel.right.shape) - 3
+        self.batch, self.row_shape = left.shape[:rank], left.shape[rank:-1]
+        self.row_strides = left.strides[rank : len(left.shape) - 1 - len(kernel.slides)]
+        if not kernel.slides:
+            self.row_shape, (self.row_strides,) = coalesced(self.row_shape, [self.row_strides])
+        (self.store_batch, self.store_rows, _), self.store, _ = regroup(
+            [rank, len(left.shape) - 1 - rank, 1], kernel.store
+        )
+        self.rows, self.taps = product(self.row_shape), math.prod(slide.taps for slide in kernel.slides)
+
+    def each_tap(self, position: Sequence[Any], row: Any, use: Callable[[Any, Value], None]) -> None:
+        """Call `use(tap, address)` for what each tap of one row reads."""
+        k, slides = self.k, self.kernel.slides
+        place = k.unflatten(row, self.row_shape)
+        corner = k.at(self.kernel.left, position) + k.offset(place, self.row_strides)
+        with ExitStack() as loops:
+            reaches, number = [], 0
+            for slide, result in zip(slides, place[len(self.row_strides) :], strict=True):
+                tap = loops.enter_context(k.f.loop(0, slide.taps))
+                reaches.append(slide.reach(k, result, tap))
+                number = tap + number * slide.taps
+            outside = k.pointer(self.kernel.padding) if self.kernel.padding else corner
+            use(number, window_pointer(k, corner, reaches, outside))
+
+    def writer(self, item: Any, row: Any) -> Writer:
+        k = self.k
+        return Writer(k, self.store, [*k.unflatten(item, self.store_batch), *k.unflatten(row, self.store_rows)])
+
+    def finish(self, item: Any, row: Any, height: Any, results: Pointer, chunk: Any, span: int) -> None:
+        """Pass `height` rows of results, `span` apart, through the epilogue."""
+
+        def copy(width: Any) -> None:
+            with self.k.f.loop(0, height) as offset:
+                self.writer(item, row + offset).copy(results + offset * span, chunk * span, width, unroll=2)
+
+        each_width(self.k, chunk, span, self.store.view.shape[-1], copy)
 
 
 def emit_product(kernel: Product, k: Emitter) -> None:
-    f, tile, left, right, slides = k.f, kernel.tile, kernel.left, kernel.right, kernel.slides
-    batch_rank = len(right.shape) - 3
-    batch, row_shape, columns = left.shape[:batch_rank], left.shape[batch_rank:-1], kernel.store.view.shape[-1]
-    row_strides = left.strides[batch_rank : len(left.shape) - 1 - len(slides)]
-    if not slides:
-        row_shape, (row_strides,) = coalesced(row_shape, [row_strides])
-    (_, store_rows, _), store, _ = regroup([batch_rank, len(left.shape) - 1 - batch_rank, 1], kernel.store)
-    store_batch = store.view.shape[: -len(store_rows) - 1]
-    window = tuple(slide.taps for slide in slides)
-    taps, rows, panels = product(window), product(row_shape), right.shape[-3]
-    blocks, chunks = ceil_divide(rows, kernel.block * tile.rows), ceil_divide(panels, kernel.chunk)
-    span = kernel.chunk * tile.width
+    f, tile, right, plan, sides = k.f, kernel.tile, kernel.right, kernel.blocking, Sides(kernel, k)
+    rows, taps, panels, columns = sides.rows, sides.taps, right.shape[-3], kernel.store.view.shape[-1]
+    most, span, group = plan.block * tile.rows, plan.chunk * tile.width, tile.arithmetic.group
+    blocks, chunks, depth = ceil_divide(rows, most), ceil_divide(panels, plan.chunk), kernel.left.shape[-1] // group
+    pieces = (ceil_divide(taps, plan.taps), ceil_divide(depth, plan.steps) if plan.steps else 1)
+    is_whole = pieces == (1, 1)
 
-    table = k.scratch(INT64, kernel.block * tile.rows * taps)
-    results = k.scratch(tile.arithmetic.sums, tile.rows * span)
-    split = RowSplit(k, k.size(rows), tile)
-    tiles = Tiles(k, tile, split.heights, columns)
-    listed = f.variable(-1)
-    height = min(rows, kernel.block * tile.rows) if isinstance(rows, int) else kernel.block * tile.rows
-    cost = max(height, 3) * kernel.chunk * tile.vectors * (right.shape[-2] // 2 + formula_cost(store.epilogue))
-    grid = (product(batch), chunks, blocks) if kernel.keeps_panels else (product(batch), blocks, chunks)
-    with k.each_unit(grid, cost) as (item, *pair):
-        chunk, block = pair if kernel.keeps_panels else pair[::-1]
-        position = k.unflatten(item, batch)
+    table = k.scratch(INT64, most * taps)
+    results = k.scratch(tile.arithmetic.sums, (tile.rows if is_whole else most) * span)
+    split, listed = RowSplit(k, k.size(rows), tile), f.variable(-1)
+    panel_tiles = _PanelTiles(k, tile, split, columns, plan.chunk, plan.taps * (plan.steps or depth))
+    height = min(rows, most) if isinstance(rows, int) else most
+    work = right.shape[-2] * (tile.arithmetic.block or 1) // 2 + formula_cost(kernel.store.epilogue)
+    grid = (product(sides.batch), *((chunks, blocks) if plan.keeps_panels else (blocks, chunks)))
+    with k.each_unit(grid, max(height, ROWS_TO_HIDE_MEMORY) * plan.chunk * tile.vectors * work) as (item, *pair):
+        chunk, block = pair if plan.keeps_panels else pair[::-1]
+        position = k.unflatten(item, sides.batch)
         first, end = (n * split.count // k.size(blocks) for n in (block, block + 1))
-        top = split.start(first)
+        top, first_panel = split.start(first), chunk * plan.chunk
         with f.when(listed.value.differs(key := item * k.size(blocks) + block)):
             listed.value = key
-            start = k.at(left, position)
             with f.loop(top, split.start(end)) as row:
-                place = k.unflatten(row, row_shape)
-                corner, entries = start + k.offset(place, row_strides), table + (row - top) * taps
-                _list_taps(k, kernel, corner, place[len(row_strides) :], entries, [])
+                sides.each_tap(position, row, lambda tap, address: (table + (tap * most + row - top)).store(address))
 
-        first_panel = chunk * kernel.chunk
-        even = isinstance(panels, int) and panels % kernel.chunk == 0
-        count = kernel.chunk if even else f.least(kernel.chunk, k.size(panels) - first_panel)
-        # While these panels are used the next ones are fetched, each tile asking for its part of them.
-        sharing, turn = (split.count, 0) if kernel.keeps_panels else (end - first, first)
-        pace = f.least((UNROLL * k.size(right.shape[-1]) * right.dtype.itemsize + sharing - 1) // sharing, 64)
-        with f.loop(first, end) as number:
-            row, tall = split.start(number), split.height(number)
-            with f.loop(0, count) as index:
-                panel = k.at(right, [*position, first_panel + index])
-                ahead = (panel + kernel.chunk * k.size(right.strides[-3])).of(UINT8)
-                tiles.multiply(
-                    tall,
-                    table + (row - top) * taps,
-                    k.size(left.shape[-1] // tile.arithmetic.group),
-                    panel,
-                    results + index * tile.width,
-                    span,
-                    number=first_panel + index,
-                    taps=k.size(taps),
-                    panel_step=k.size(right.strides[-2]),
-                    ahead=(ahead + (number - turn) * pace * (k.size(right.shape[-2]) // UNROLL), pace),
-                )
+        even = isinstance(panels, int) and panels % plan.chunk == 0
+        count = plan.chunk if even else f.least(plan.chunk, k.size(panels) - first_panel)
+        last_piece = f.greatest(k.size(product(pieces)), 1) - 1
+        with f.loop(0, last_piece + 1) as piece:
+            tap, step = (0, piece) if taps == 1 else k.unflatten(piece, pieces)
+            tap, step = tap * plan.taps, step * (plan.steps or 0)
+            tap_count = plan.taps if taps % plan.taps == 0 else f.least(plan.taps, taps - tap)
+            steps = f.least(plan.steps, k.size(depth) - step) if plan.steps else k.size(depth)
+            start, stride = k.at(right, [*position, first_panel, tap * k.size(depth) + step]), k.size(right.strides[-3])
+            length = tap_count * steps * k.size(right.shape[-1])
+            panel_tiles.prepare(start, stride, count, tap_count * steps)
+            with f.loop(first, end) as number:
+                row, tall = split.start(number), split.height(number)
+                sums = results if is_whole else results + (row - top) * span
+                with f.loop(0, count) as index:
+                    # While these panels are used the next ones are fetched, each tile asking for its part of them.
+                    following = start + (index + plan.chunk) * stride if is_whole else start + length
+                    turn = (number, split.count) if is_whole and plan.keeps_panels else (number - first, end - first)
+                    if is_whole and not (isinstance(rows, int) and rows <= tile.rows):
+                        with f.loop(0, tall) as offset:
+                            sides.writer(item, row + offset).fetch((first_panel + index) * tile.width, tile.width)
+                    for tiles, panel, parts in panel_tiles.choices(start, stride, index):
+                        size, taken = length * right.dtype.itemsize, tap_count * steps * parts
+                        tiles.multiply(
+                            tall,
+                            table + (tap * most + row - top),
+                            steps * parts,
+                            panel,
+                            sums + index * tile.width,
+                            span,
+                            number=first_panel + index,
+                            adds=piece,
+                            taps=(tap_count, most),
+                            skip=step * group,
+                            ahead=tiles.fetch_share(following, size, taken, *turn),
+                        )
+                with f.when(f.value(piece).equals(last_piece)):
+                    sides.finish(item, row, tall, sums, chunk, span)
 
-            def finish(width: Any, row: Any = row, tall: Any = tall) -> None:
-                with f.loop(0, tall) as offset:
-                    place = [*k.unflatten(item, store_batch), *k.unflatten(row + offset, store_rows)]
-                    Writer(k, store, place).copy(results + offset * span, chunk * span, width, unroll=2)
 
-            each_width(k, chunk, span, columns, finish)
+class _PanelTiles:
+    """Narrowed panels are widened in registers for a few rows, and once into scratch memory for more."""
+
+    def __init__(self, k: Emitter, tile: Tile, split: RowSplit, columns: Size, chunk: int, steps: Size) -> None:
+        self.k, self.tile = k, tile
+        self.widens: Any = tile.arithmetic.is_narrowed and split.count > (1 if tile.arithmetic.block else 2)
+        if self.widens is not True:
+            self.direct = Tiles(k, tile, split.heights, columns)
+        if self.widens is not False:
+            self.wide = Tiles(k, tile.widened, split.heights, columns)
+            self.widen = k.functions([widening_function(tile, k.target)])[0]
+            self.size = steps * tile.arithmetic.group * tile.width
+            self.panels = k.scratch(FLOAT32, chunk * self.size)
+
+    def prepare(self, start: Pointer, stride: Any, count: Any, steps: Any) -> None:
+        f = self.k.f
+        if self.widens is not False:
+            with f.when(self.widens), f.loop(0, count) as index:
+                f.call_address(self.widen, start + index * stride, steps, self.panels + index * self.k.size(self.size))
+
+    def choices(self, start: Pointer, stride: Any, index: Any) -> Iterator[tuple[Tiles, Pointer, int]]:
+        """Tiles, their panel and their steps to one stored step. What is built for each runs only if it applies."""
+        f = self.k.f
+        if self.widens is not True:
+            with f.when(self.widens is False or ~self.widens):
+                yield self.direct, start + index * stride, 1
+        if self.widens is not False:
+            with f.when(self.widens):
+                yield self.wide, self.panels + index * self.k.size(self.size), self.tile.arithmetic.group
 
 
 def each_width(k: Emitter, chunk: Any, span: int, columns: Size, finish: Any) -> None:
@@ -144,15 +229,3 @@ def each_width(k: Emitter, chunk: Any, span: int, columns: Size, finish: Any) ->
             finish(span)
         with f.when(chunk >= columns // span):
             finish(columns % span)
-
-
-def _list_taps(
-    k: Emitter, kernel: Product, corner: Pointer, place: Sequence[Any], entries: Pointer, reaches: list[Any]
-) -> None:
-    slides = kernel.slides[len(reaches) :]
-    if not slides:
-        entries[0] = window_pointer(k, corner, reaches, k.pointer(kernel.padding) if kernel.padding else corner)
-        return
-    with k.f.loop(0, slides[0].taps) as tap:
-        inner = entries + tap * math.prod(slide.taps for slide in slides[1:])
-        _list_taps(k, kernel, corner, place, inner, [*reaches, slides[0].reach(k, place[len(reaches)], tap)])

@@ -6,16 +6,17 @@ table of pointers, so the same code reads a matrix, the pixels under a window, o
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter
+from ferrule.backends.cpu.emitter import CACHE_LINE, Emitter
 from ferrule.backends.cpu.kernels.dot import Arithmetic
 from ferrule.backends.cpu.scalar import memory_type
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, example
-from ferrule.ir.types import INT64
+from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm.builder import UINT8, Builder, Index, Pointer, Value
 from ferrule.llvm.target import Target
 
@@ -35,21 +36,31 @@ class Tile:
     # Elements between one step of the depth and the next: in a row, and in the panel (None if given at run time).
     row_step: int = 1
     panel_step: int | None = None
+    # Cache lines that it asks for ahead of time, in each `UNROLL` steps.
+    fetches: int = 0
 
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
 
-    def with_panel_step(self, step: int | None) -> Tile:
-        return replace(self, panel_step=step)
+    @property
+    def widened(self) -> Tile:
+        """The tile that multiplies this one's panels once they are float32."""
+        return replace(self, arithmetic=Arithmetic.plain(FLOAT32), row_step=1, panel_step=self.width)
+
+    def fetching(self, tiles: int) -> Tile:
+        """Asking for enough that `tiles` such tiles together fetch as much as each one reads."""
+        assert self.panel_step is not None
+        lines = UNROLL * self.panel_step * self.arithmetic.panels.itemsize / CACHE_LINE
+        return replace(self, fetches=next(count for count in (1, 2, 4, 6) if count * tiles >= lines or count == 6))
 
 
-def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size) -> Tile:
+def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size, most_vectors: int = 4) -> Tile:
     """The shape that wastes least on this many columns."""
     lanes = target.lanes(arithmetic.sums.itemsize)
     shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (8, 1)]
-
-    if arithmetic.group > 1 and target.registers < 32:
+    shapes = [(rows, vectors) for rows, vectors in shapes if vectors <= most_vectors]
+    if arithmetic.group > 1 and (4, 3) in shapes:
         shapes.remove((4, 3))  # It leaves no register for the products.
 
     def cycles(shape: tuple[int, int]) -> float:
@@ -59,52 +70,74 @@ def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size) -> Tile:
         return sum(n * max(rows * v, rows + v + 1) for n, v in ((whole, vectors), (rest > 0, rest))) / rows
 
     rows, vectors = min(shapes, key=cycles) if isinstance(columns, int) else shapes[0]
-    return Tile(arithmetic, rows, vectors, lanes, arithmetic.group, vectors * lanes * arithmetic.group)
+    return Tile(arithmetic, rows, vectors, lanes, arithmetic.group, vectors * lanes * arithmetic.column_step)
 
 
 @cache
-def tile_function(tile: Tile, target: Target) -> str:
-    """`main(rows, taps, depth, panel, panel step, results, results' stride, ahead, ahead's step)`.
-
-    `rows[row * taps + tap]` points to `depth` groups. The panel runs on through all taps. Meanwhile the memory at
-    `ahead` is fetched, a step of bytes for every `UNROLL` of depth.
-    """
-    f, arithmetic = Builder(target, 9), tile.arithmetic
-    table, taps, depth = f.pointer(f.arguments[0], INT64), f.arguments[1], f.arguments[2]
-    step = tile.panel_step or f.arguments[4]
+def tile_function(tile: Tile, width: int, target: Target) -> str:
+    """The first `tile.vectors` of a panel that is `width` wide. `Tiles.multiply` describes the arguments."""
+    f, arithmetic = Builder(target, 12), tile.arithmetic
+    table, depth, first, results, stride, adds, taps, pitch, skip, given_step, first_ahead, pace = f.arguments
+    step, unroll = tile.panel_step or given_step, 1 if arithmetic.block else UNROLL
     copies = min(ceil_divide(SUMS_IN_FLIGHT, tile.rows * tile.vectors), UNROLL)
     zero = f.constant(0, arithmetic.sums, tile.lanes)
     sums = [[[f.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)] for _ in range(copies)]
-    panel, ahead = f.variable(f.arguments[3]), f.variable(f.arguments[7])
+    panel, ahead, turns = f.variable(first), f.variable(first_ahead), itertools.cycle(sums)
 
-    def accumulate(rows: list[Pointer], start: Any, count: int) -> None:
+    def accumulate(rows: list[Pointer], offset: Any, columns: list[Value]) -> None:
+        for row, totals in zip(rows, next(turns), strict=True):
+            value = arithmetic.load_row(row + offset, tile.lanes)
+            for total, column in zip(totals, columns, strict=True):
+                total.value = arithmetic.multiply_add(value, column, total.value)
+
+    def take_steps(rows: list[Pointer], start: Any, count: int, fetches: int) -> None:
         columns = f.pointer(panel.value, memory_type(arithmetic.panels))
         for index in range(count):
-            places = [columns + (index * step + j * tile.lanes * arithmetic.group) for j in range(tile.vectors)]
-            weights = [arithmetic.load_panel(place, tile.lanes) for place in places]
-            for row, totals in zip(rows, sums[index % copies], strict=True):
-                value = arithmetic.load_row(row + start * tile.row_step + index * tile.row_step, tile.lanes)
-                for total, weight in zip(totals, weights, strict=True):
-                    total.value = arithmetic.multiply_add(value, weight, total.value)
+            for _ in range(index, fetches, count):
+                f.pointer(ahead.value, UINT8).prefetch(locality=2)
+                ahead.value += pace
+            places = [row + start * tile.row_step + index * tile.row_step for row in rows]
+            arithmetic.read_step(columns + index * step, width, tile.lanes, tile.vectors, partial(accumulate, places))
         panel.value = (columns + count * step).address()
 
     with f.loop(0, taps) as tap:
-        rows = [f.pointer(table[row * taps + tap], memory_type(arithmetic.rows)) for row in range(tile.rows)]
-        with f.loop(0, whole := depth & -UNROLL, UNROLL) as start:
-            if tile.rows <= 2 and tile.panel_step:
-                for line in range(0, UNROLL * tile.panel_step * arithmetic.panels.itemsize, 64):
+        entries = f.pointer(table, INT64) + tap * pitch
+        rows = [f.pointer(entries[row], memory_type(arithmetic.rows)) + skip for row in range(tile.rows)]
+        streams = tile.rows <= 2 and tile.panel_step is not None
+        with f.loop(0, whole := depth & -unroll, unroll) as start:
+            if streams:
+                for line in range(0, unroll * (tile.panel_step or 0) * arithmetic.panels.itemsize, CACHE_LINE):
                     (f.pointer(panel.value, UINT8) + (STREAM_DISTANCE + line)).prefetch()
-            else:
-                f.pointer(ahead.value, UINT8).prefetch(locality=2)
-                ahead.value += f.arguments[8]
-            accumulate(rows, start, UNROLL)
-        with f.loop(whole, depth) as start:
-            accumulate(rows, start, 1)
-    results = f.pointer(f.arguments[5], arithmetic.sums)
-    for row in range(tile.rows):
-        for j in range(tile.vectors):
-            parts = [copy[row][j].value for copy in sums]
-            results[row * f.arguments[6] + j * tile.lanes] = sum(parts[1:], parts[0])
+            take_steps(rows, start, unroll, 0 if streams else tile.fetches)
+        if unroll > 1:
+            with f.loop(whole, depth) as start:
+                take_steps(rows, start, 1, 0)
+
+    places = {}
+    for row, j in itertools.product(range(tile.rows), range(tile.vectors)):
+        for copy in sums[1:]:
+            sums[0][row][j].value += copy[row][j].value
+        places[sums[0][row][j]] = f.pointer(results, arithmetic.sums) + row * stride + j * tile.lanes
+    with f.when(adds.differs(0)):
+        for total, place in places.items():
+            total.value += place.load(tile.lanes)
+    for total, place in places.items():
+        place.store(total.value)
+    return f.text()
+
+
+@cache
+def widening_function(tile: Tile, target: Target) -> str:
+    """`main(panel, steps, destination)` writes out part of a narrowed panel in float32."""
+    f, arithmetic = Builder(target, 3), tile.arithmetic
+    panel, destination = f.pointer(f.arguments[0], memory_type(arithmetic.panels)), f.pointer(f.arguments[2], FLOAT32)
+    with f.loop(0, f.arguments[1]) as step:
+
+        def write(offset: Any, columns: list[Value]) -> None:
+            for j, column in enumerate(columns):
+                (destination + (step * arithmetic.group + offset) * tile.width)[j * tile.lanes] = column
+
+        arithmetic.read_step(panel + step * tile.panel_step, tile.width, tile.lanes, tile.vectors, write)
     return f.text()
 
 
@@ -143,7 +176,7 @@ class Tiles:
         shapes = [(rows, vectors) for vectors in widths for rows in range(1, tile.rows + 1)]
         self.table = k.functions(
             [
-                tile_function(replace(tile, rows=r, vectors=v), k.target) if r in heights and v else None
+                tile_function(replace(tile, rows=r, vectors=v), tile.width, k.target) if r in heights and v else None
                 for r, v in shapes
             ]
         )
@@ -158,12 +191,26 @@ class Tiles:
         stride: Index,
         *,
         number: Any = 0,
-        taps: Index = 1,
+        adds: Index = 0,
+        taps: tuple[Index, Index] = (1, 0),
+        skip: Index = 0,
         panel_step: Index = 0,
         ahead: tuple[Pointer, Index] | None = None,
     ) -> None:
-        """`number` says which panel this is."""
+        """Store the products of `height` rows and the panel `number` at `results`, or add them there if `adds`.
+
+        `taps` is a count and a pitch: `rows[tap * pitch + row]` points, `skip` elements early, to `depth` steps. The
+        panel runs on through all taps. `ahead` is memory to fetch meanwhile, and the bytes from one fetch to the next.
+        """
         f, entry = self.k.f, height - 1
         if self.narrow_from is not None:
             entry = entry + f.select(f.value(number) >= self.narrow_from, self.tile.rows, 0)
-        f.call_address(self.table[entry], rows, taps, depth, panel, panel_step, results, stride, *(ahead or (panel, 0)))
+        rest = (adds, *taps, skip, panel_step, *(ahead or (panel, 0)))
+        f.call_address(self.table[entry], rows, depth, panel, results, stride, *rest)
+
+    def fetch_share(self, start: Pointer, size: Any, steps: Any, turn: Any, turns: Any) -> tuple[Pointer, Index]:
+        """The `ahead` of one of `turns` tiles that take `steps` steps each, and together fetch `size` bytes."""
+        f = self.k.f
+        fetches = f.greatest(steps // UNROLL * self.tile.fetches, 1)
+        pace = f.least((size + fetches * turns - 1) // (fetches * turns), CACHE_LINE)
+        return start.of(UINT8) + turn * pace * fetches, pace

@@ -13,11 +13,11 @@ import numpy as np
 
 from ferrule.backends.cpu.emitter import Emitter, Writer, regroup
 from ferrule.backends.cpu.kernels.product import Slide, each_width, window_pointer
-from ferrule.backends.cpu.kernels.tile import UNROLL, RowSplit, Tile, Tiles
+from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles
 from ferrule.ir import Array
-from ferrule.ir.sizes import ceil_divide, product
+from ferrule.ir.sizes import ceil_divide, fixed, product
 from ferrule.ir.types import FLOAT32, INT64
-from ferrule.llvm.builder import UINT8, Value
+from ferrule.llvm.builder import Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View
 
@@ -65,7 +65,7 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
     f, tile, lanes = k.f, kernel.tile, kernel.tile.lanes
     batch, height, width, columns = kernel.store.view.shape
     _, store, _ = regroup([1] * 4, kernel.store)
-    depth, panels = kernel.weights.shape[1] // POINTS, kernel.weights.shape[0]
+    depth, panels = fixed(kernel.weights.shape[1]) // POINTS, kernel.weights.shape[0]
     patch_grid = (batch, ceil_divide(height, RESULTS), ceil_divide(width, RESULTS))
     patches, most = product(patch_grid), kernel.block * tile.rows
     blocks = ceil_divide(patches, most)
@@ -103,15 +103,13 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
             target = inputs + (patch - top) * depth
             k.each_vector(depth, lanes, lambda channel, count: transform_channels(target, channel, count))
 
-        pace = f.least((UNROLL * tile.width * 4 + (end - first) - 1) // (end - first), 128)
         with f.loop(0, POINTS) as point, f.loop(first, end) as index:
             row, panel = split.start(index) - top, k.at(kernel.weights, [number, point * depth])
-            ahead = (panel + max(depth, 128) * tile.width).of(UINT8) + (index - first) * pace * (depth // UNROLL)
+            following = panel + max(depth, 128) * tile.width
+            ahead = tiles.fetch_share(following, depth * tile.width * 4, depth, index - first, end - first)
             sums = results + (point * result_plane + row * tile.width)
             rows = table + (point * most + row)
-            tiles.multiply(
-                split.height(index), rows, depth, panel, sums, tile.width, number=number, ahead=(ahead, pace)
-            )
+            tiles.multiply(split.height(index), rows, depth, panel, sums, tile.width, number=number, ahead=ahead)
 
         with f.loop(top, bottom) as patch:
             item, y, x = k.unflatten(patch, patch_grid)

@@ -14,7 +14,7 @@ from ferrule.formats.onnx.element_types import NAMES, dtype_of
 from ferrule.formats.onnx.entries.arguments import one_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, Output, TensorType
-from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, STRING, highest, is_float, is_integer, lowest
+from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, STRING, is_float
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, widened
 from ferrule.ops.opaque import Host
@@ -73,10 +73,6 @@ def convert(x: Output, dtype: DType, saturate: bool = True, round_mode: str = "u
     if saturate and dtype.name.startswith("float8"):
         largest = float(ml_dtypes.finfo(dtype).max)
         x = ops.clip(at_least_float32(x), -largest, largest)
-    if is_float(x.dtype) and is_integer(dtype) and dtype.kind == "V":
-        # ONNX leaves a float beyond a 2- or 4-bit range undefined, and its own tests expect 0.
-        x = at_least_float32(x)
-        x = ops.where(ops.greater(x, lowest(dtype) - 1) & ops.less(x, highest(dtype) + 1), x, 0)
     return ops.cast(x, dtype)
 
 

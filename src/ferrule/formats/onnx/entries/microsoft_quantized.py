@@ -26,6 +26,7 @@ from ferrule.ir.sizes import ceil_divide, larger, product, same
 from ferrule.ir.types import INT64, is_float, is_integer
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.movement import with_size
+from ferrule.ops.quantization import BlockProduct
 
 
 @onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -219,11 +220,16 @@ def matmul_with_packed_weights(
     if same(product(packed.shape), 0):  # A projection that is switched off.
         return plus(ops.full((*x.shape[:-1], N), 0, x.dtype), bias)
     blocks = ceil_divide(K, block_size)
-    codes = ops.reshape(unpack_bytes(packed, bits), (N, blocks, block_size))
     if zeros is None:
         zeros = ops.full((N, blocks), 1 << bits - 1, UINT8)
     elif not is_float(zeros.dtype):
         zeros = ops.narrow(unpack_bytes(ops.reshape(zeros, (N, -1)), bits), 1, 0, blocks)
+    if groups is None and zeros.dtype == UINT8 and block_size * bits % 8 == 0:
+        packed = ops.reshape(packed, (N, blocks, block_size * bits // 8))
+        return plus(
+            BlockProduct(bits)(x, packed, *(ops.reshape(value, (N, blocks)) for value in (scales, zeros))), bias
+        )
+    codes = ops.reshape(unpack_bytes(packed, bits), (N, blocks, block_size))
     scales, zeros = (ops.reshape(value, (N, blocks, 1)) for value in (scales, zeros))
     if groups is not None:  # Each row of the weights names its block.
         codes = ops.narrow(ops.reshape(codes, (N, -1, 1)), 1, 0, K)
