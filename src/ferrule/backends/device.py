@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from ferrule.ir import Array, Graph, Node
 from ferrule.ir.sizes import Size, Symbol
@@ -37,10 +37,19 @@ class Executable(Protocol):
     def bind(self, sizes: Mapping[Symbol, int]) -> Call:
         """The compiled graph for these values of its symbols. Any number of threads may call it at once."""
 
+    def saved(self) -> Any:
+        """What `Device.restore` needs, in a form that pickles."""
+
 
 class Device(Protocol):
+    # All that decides what is built from a graph.
+    identity: str
+
     def supports(self, node: Node) -> bool:
         """Whether `build` can take this node. Any other runs on the host."""
 
     def build(self, graph: Graph) -> Executable:
         """Compile a graph that the device may change. Questions about sizes go to the active assumptions."""
+
+    def restore(self, saved: Any) -> Executable | None:
+        """An executable that another process built, or None if its code is gone from the cache."""

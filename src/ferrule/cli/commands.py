@@ -11,6 +11,7 @@ import typer
 from ferrule import api
 from ferrule.cli import display
 from ferrule.compiler import check as checking
+from ferrule.compiler.model_cache import inputs_of
 from ferrule.compiler.program import DEVICES, Options
 from ferrule.errors import FerruleError, GraphError, RunError
 from ferrule.ir import Graph
@@ -62,6 +63,7 @@ def _ferrule(
 @contextmanager
 def _feeding(graph: Graph, inputs: list[str] | None, shapes: list[str] | None, seed: int) -> Iterator[dict[str, Any]]:
     """The feeds for a block that runs the model. If made-up ones may be why it fails, the error says so."""
+    graph = inputs_of(graph)
     given = arrays.read_inputs(graph, inputs or ())
     feeds = examples.complete_feeds(graph, given, shapes or (), seed)
     display.inputs(feeds, given)

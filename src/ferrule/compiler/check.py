@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ferrule.compiler.program import Options, Program, with_outputs
+from ferrule.compiler.source import Source
 from ferrule.ir import Array, Graph, Node, Output, Parameter
 from ferrule.ir.types import is_float, type_of
 from ferrule.ops.sources import Constant
@@ -49,7 +50,7 @@ class Report:
 
 def check(graph: Graph, feeds: Mapping[str, Any], options: Options, tolerance: float = TOLERANCE) -> Report:
     def build(options: Options, extra: Sequence[str] = ()) -> Program:
-        return Program(with_outputs(graph, [*graph.output_names, *extra]), options)
+        return Program(Source(with_outputs(graph.copy(), [*graph.output_names, *extra])), options)
 
     reference, program = Options("reference"), build(options)
     expected, results = build(reference).run(feeds), program.run(feeds)

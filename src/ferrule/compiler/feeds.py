@@ -85,9 +85,11 @@ def check_shapes(inputs: Mapping[str, Output], arguments: Sequence[Any]) -> None
 
 
 def _check_shape(name: str, type: TensorType, shape: tuple[int, ...], expected: Iterable[Size]) -> None:
-    found = f"input {name!r} is {type}, but got the shape {list(shape)}"
+    def refuse(reason: str) -> FeedError:
+        return FeedError(f"input {name!r} is {type}, but got the shape {list(shape)}: {reason}")
+
     if len(shape) != type.rank:
-        raise FeedError(f"{found}: rank {len(shape)} instead of {type.rank}; reshape it")
+        raise refuse(f"rank {len(shape)} instead of {type.rank}; reshape it")
     for axis, (size, wanted) in enumerate(zip(shape, expected, strict=True)):
         if size != wanted:
-            raise FeedError(f"{found}: axis {axis} has size {size} and must have {wanted}")
+            raise refuse(f"axis {axis} has size {size} and must have {wanted}")

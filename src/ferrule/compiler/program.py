@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,10 +12,12 @@ import numpy as np
 from ferrule.backends.device import Device, Trace
 from ferrule.backends.reference import interpret
 from ferrule.compiler.feeds import as_argument, check_shapes, missing_inputs, unknown_name
+from ferrule.compiler.plan_cache import CachedStage
+from ferrule.compiler.source import Source
 from ferrule.compiler.stage import Stage, StopTest, Workshop, copied
 from ferrule.errors import FeedError, GraphError, LimitError, UnsupportedError
-from ferrule.ir import Graph, Output, TensorType
-from ferrule.ir.sizes import as_symbol
+from ferrule.ir import Graph, Output, Parameter, TensorType
+from ferrule.ir.sizes import Symbol, as_symbol
 from ferrule.ops.sources import Constant
 
 DEVICES = ("cpu", "reference")
@@ -60,15 +62,15 @@ class Program:
     Any number of threads may run one program at once. It survives `fork`, and pickles as its graph and options.
     """
 
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self._graph, self._options = graph, options
-        self._output_names = graph.output_names
+    def __init__(self, source: Source, options: Options) -> None:
+        self._source, self._options = source, options
+        self._output_names = source.output_names
         self._workshop = None if options.device == "reference" else Workshop(options.open_device())
         self._routes: dict[tuple[str, ...], _Route] = {}
         self._routes_by_set: dict[frozenset[str], _Route] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Program, (self._graph, self._options)
+        return type(self), (self._source, self._options)
 
     @property
     def host_ops(self) -> list[str]:
@@ -79,6 +81,14 @@ class Program:
     def compilations(self) -> int:
         """How many times machine code has been built: once for each variant of each stage."""
         return self._workshop.compilations if self._workshop else 0
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy of what `state=` keeps, by input name. Feeding it to a run takes the program back to this point."""
+        return {}
+
+    def reset(self) -> None:
+        """Start the state afresh, as zeros. An open axis has size 0 if it grows, and else size 1."""
 
     def run(self, feeds: Mapping[str, Any], should_stop: StopTest = None) -> dict[str, Any]:
         """New arrays by output name. `should_stop` is polled between stages and trips of a loop."""
@@ -116,35 +126,41 @@ class Program:
         return route
 
     def _new_route(self, names: Sequence[str]) -> _Route:
-        graph = self._graph
+        source = self._source
         for name in names:
-            if name not in graph.inputs:
-                raise unknown_name("input", name, graph.inputs)
-        absent = {name: value for name, value in graph.inputs.items() if name not in names}
-        defaults = {name: getattr(value.op, "default", None) for name, value in absent.items()}
+            if name not in source.inputs:
+                raise unknown_name("input", name, source.inputs)
+        absent = {name: value for name, value in source.inputs.items() if name not in names}
+        stored = [name for name, value in absent.items() if getattr(value.op, "default", None) is not None]
         optional = [name for name, value in absent.items() if getattr(value.type, "kind", None) == "optional"]
-        if missing := [name for name in absent if defaults[name] is None and name not in optional]:
+        if missing := sorted(absent.keys() - stored - set(optional), key=list(absent).index):
             raise missing_inputs(missing)
-        if stored := {name: default for name, default in defaults.items() if default is not None}:
-            graph = _with_constants(graph, stored)
-        fed = [(name, value.type) for name, value in graph.inputs.items() if name not in optional]
+        if stored:
+            source = source.derived(f"constants {stored}", partial(_with_constants, names=stored))
+        fed = [(name, value.type) for name, value in source.inputs.items() if name not in optional]
         inputs = [(name, type, type.dtype if isinstance(type, TensorType) else None) for name, type in fed]
-        stage = None
-        run: Callable[[Sequence[Any], StopTest], list[Any]] = partial(_interpret, graph)
-        if self._workshop is not None:
-            stage = Stage.of(self._workshop, graph)
-            stage.check, run = partial(check_shapes, graph.inputs), stage.run
+        run: Callable[[Sequence[Any], StopTest], list[Any]]
+        if self._workshop is None:
+            stage, run = None, partial(_interpret, source.open())
+        else:
+            stage = CachedStage(self._workshop, source) if source.key else Stage.of(self._workshop, source.open())
+            stage.varying.update(self._varying_symbols(source))
+            stage.check, run = partial(check_shapes, source.inputs), stage.run
         if optional:
-            run = partial(_with_empty_optionals, run, [name in optional for name in graph.inputs])
+            run = partial(_with_empty_optionals, run, [name in optional for name in source.inputs])
         return _Route(inputs, run, None if optional else stage)
+
+    def _varying_symbols(self, source: Source) -> Iterable[Symbol]:
+        """Sizes of the inputs that are sure to change, so that no variant is specialised to them."""
+        return ()
 
     def _prepare(self, shapes: Shapes) -> None:
         """Compile the first stage for these shapes without running it."""
         for name in shapes:
-            if name not in self._graph.inputs:
-                raise unknown_name("input", name, self._graph.inputs)
+            if name not in self._source.inputs:
+                raise unknown_name("input", name, self._source.inputs)
         wanted: dict[str, Sequence[Any]] = {}
-        for name, value in self._graph.inputs.items():
+        for name, value in self._source.inputs.items():
             if name in shapes or getattr(value.op, "default", None) is None:
                 if name not in shapes and not value.partial_shape.is_static:
                     raise FeedError(f"input {name!r} is {value.type}, so `shapes` must give its shape too")
@@ -186,11 +202,11 @@ def _with_empty_optionals(
     return run([None if is_empty else next(given) for is_empty in empty], stop)
 
 
-def _with_constants(graph: Graph, stored: Mapping[str, Any]) -> Graph:
-    graph = graph.copy()
-    for name, array in stored.items():
-        constant: Output = Constant(array)()
+def _with_constants(graph: Graph, names: Sequence[str]) -> Graph:
+    for name in names:
         value = graph.inputs.pop(name)
+        assert isinstance(value.op, Parameter) and value.op.default is not None
+        constant: Output = Constant(value.op.default)()
         if value.type == constant.type:
             for consumer in value.consumers:
                 consumer.node.connect(consumer.index, constant)
@@ -199,15 +215,10 @@ def _with_constants(graph: Graph, stored: Mapping[str, Any]) -> Graph:
     return graph
 
 
-def with_outputs(graph: Graph, names: Sequence[str] | None) -> Graph:
-    """A private copy of `graph`, whose outputs are the named values if any are named."""
-    if not isinstance(graph, Graph):
-        raise GraphError(f"compile takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
-    graph = graph.copy()
-    if names is None:
-        return graph
+def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
+    """A graph of the same nodes, whose outputs are the named values."""
     values = graph.values()
-    for name in (names := [names] if isinstance(names, str) else list(names)):
+    for name in names:
         if name not in values:
             raise unknown_name("value", name, values)
     return Graph(graph.inputs.values(), {name: values[name] for name in names}, graph.name, graph.metadata)

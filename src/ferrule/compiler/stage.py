@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -25,9 +25,8 @@ from ferrule.compiler.signature import Observation, Signature, generalize
 from ferrule.compiler.specialize import NeedsInputValues, Specializer
 from ferrule.errors import RunError, ShapeError
 from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, TensorType, Type
-from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import ancestors
-from ferrule.ir.sizes import Size, Symbol, assuming, substitute
+from ferrule.ir.sizes import Expression, Size, Symbol, as_symbol, assuming, substitute
 from ferrule.ir.types import INT32, INT64, STRING, type_of
 from ferrule.ops.elementwise import cast
 from ferrule.ops.known import SMALL, known
@@ -94,11 +93,17 @@ class Stage:
         """`inherited` symbols get their values from the stage before. Those in `varying` are never specialised."""
         self.workshop, self.nodes, self.inputs, self.results = workshop, nodes, list(inputs), list(results)
         self.inherited, self.varying = list(inherited), set(varying)
+        self.declared = [
+            (index, value.dtype, [as_symbol(size) or size for size in value.shape])
+            for index, value in enumerate(self.inputs)
+            if isinstance(value.type, TensorType)
+        ]
         # The inputs whose elements, and not only shapes, a variant is compiled for.
         self.pinned: tuple[int, ...] = ()
         self.variants: list[Variant] = []
         self.history: list[Observation] = []
         self.bindings: dict[Hashable, Binding] = {}
+        # Explains, in the terms of whoever feeds this stage, why some arguments do not fit.
         self.check: Callable[[Sequence[Any]], None] | None = None
 
     @staticmethod
@@ -136,8 +141,6 @@ class Stage:
         """The variant for these inputs, made ready for their sizes."""
         binding = self.bindings.get(self._key(arguments, inherited))
         if binding is None:
-            if self.check is not None:
-                self.check(arguments)
             with _compiling:
                 binding = self._bind(arguments, inherited)
                 if len(self.bindings) >= MAX_BINDINGS:
@@ -151,12 +154,7 @@ class Stage:
         return (*forms, inherited, pinned, *[_content(arguments[index]) for index in pinned])
 
     def _bind(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> Binding:
-        symbols: dict[Symbol, int] = dict(zip(self.inherited, inherited, strict=True))
-        for value, argument in zip(self.inputs, arguments, strict=True):
-            bind_symbols(value.type, type_of(argument), symbols)
-        for value, argument in zip(self.inputs, arguments, strict=True):
-            if isinstance(value.type, TensorType) and _substituted(value.type, symbols) != type_of(argument):
-                raise ShapeError(f"{value.node} is {type_of(argument)} where {value.type} is expected")
+        symbols = self._learn_symbols(arguments, inherited)
         while True:
             observation, expected_to_vary = self._observe(arguments, symbols)
             for variant in self.variants:
@@ -173,10 +171,36 @@ class Stage:
             self.history = [*self.history, observation][-MAX_VARIANTS:]
             self.variants = [*self.variants, variant][-MAX_VARIANTS:]
 
+    def _learn_symbols(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> dict[Symbol, int]:
+        """Also checks the shapes. A cache that grows passes here for every token, so it builds no types."""
+        symbols: dict[Symbol, int] = dict(zip(self.inherited, inherited, strict=True))
+        computed: list[tuple[int, Size, int]] = []
+        for index, dtype, sizes in self.declared:
+            argument = arguments[index]
+            if not isinstance(argument, np.ndarray) or argument.dtype != dtype or argument.ndim != len(sizes):
+                self._refuse(arguments, index)
+            for size, number in zip(sizes, argument.shape, strict=True):
+                if isinstance(size, Expression):
+                    computed.append((index, size, number))
+                elif (symbols.setdefault(size, number) if isinstance(size, Symbol) else size) != number:
+                    self._refuse(arguments, index)
+        for index, size, number in computed:
+            if substitute(size, symbols) != number:
+                self._refuse(arguments, index)
+        return symbols
+
+    def _refuse(self, arguments: Sequence[Any], index: int) -> NoReturn:
+        if self.check is not None:
+            self.check(arguments)
+        value = self.inputs[index]
+        raise ShapeError(f"{value.node} is {type_of(arguments[index])} where {value.type} is expected")
+
     def _observe(self, arguments: Sequence[Any], symbols: dict[Symbol, int]) -> tuple[Observation, set[int]]:
         """`_typed_inputs` reads the numbers back in the order in which they are listed here."""
         numbers = list(symbols.values())
-        expected_to_vary = {position for position, symbol in enumerate(symbols) if symbol in self.varying}
+        expected_to_vary = {
+            position for position, symbol in enumerate(symbols) if self.varying and symbol in self.varying
+        }
         form: list[Any] = [self.pinned]
         for index, (value, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             if not isinstance(argument, np.ndarray):
@@ -202,7 +226,7 @@ class Stage:
         for index, (value, argument) in enumerate(zip(self.inputs, arguments, strict=True)):
             type = value.type
             if isinstance(type, TensorType):
-                type = _substituted(type, sizes)
+                type = substituted(type, sizes)
             elif isinstance(argument, np.ndarray):
                 type = TensorType(argument.dtype, tuple(next(numbers) for _ in argument.shape))
             if index not in self.pinned or not isinstance(argument, np.ndarray):
@@ -274,7 +298,7 @@ def _run_region(
     return regions[index].run(arguments, should_stop, trace)
 
 
-def _substituted(type: TensorType, sizes: dict[Symbol, Any]) -> Type:
+def substituted(type: TensorType, sizes: dict[Symbol, Any]) -> Type:
     return TensorType(type.dtype, tuple(substitute(size, sizes) for size in type.shape))
 
 

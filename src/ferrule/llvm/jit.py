@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
 from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from ferrule.llvm.cache import read_object, write_object
+from ferrule.cache import OBJECTS, digest, read, write
 from ferrule.llvm.target import Target
 
 # Code is never unloaded: programs share it, and a worker may still be inside it when the process exits.
@@ -55,15 +54,15 @@ def assembly(text: str, target: Target) -> str:
 
 def load(text: str, target: Target) -> str:
     """Make the function `main` callable, and return its key. That hashes the IR, so a changed generator is a miss."""
-    key = hashlib.sha256(f"{llvm.llvm_version_info} {target}\n{text}".encode()).hexdigest()
+    key = digest(f"{llvm.llvm_version_info} {target}", text)
     if not load_cached(key, target):
-        write_object(key, code := object_code(text, target))
+        write(OBJECTS, key, code := object_code(text, target))
         _link(key, code, target)
     return key
 
 
 def load_cached(key: str, target: Target) -> bool:
-    if key not in _loaded and (code := read_object(key)) is not None:
+    if key not in _loaded and (code := read(OBJECTS, key)) is not None:
         _link(key, code, target)
     return key in _loaded
 

@@ -14,14 +14,11 @@ from ferrule.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from ferrule.llvm.builder import Value
 
 _EXP = (0.499999934, 0.166665205, 0.0416683899, 0.00836873557, 0.00138145598)
-_ERF = (
-    (1.12837915, 0.190406451, 0.052748719, 0.00376561604, 0.00028488268, 2.05008691e-06),
-    (1.0, 0.502076065, 0.114109104, 0.0149692143, 0.00116253527, 3.80917092e-05),
-)
-_TANH = (
-    (0.999999979, 0.133797141, 0.00349402996, 2.05834061e-05, 1.33189707e-08),
-    (1.0, 0.467130293, 0.0258710557, 0.000328308532, 7.76197728e-07),
-)
+_EXP2 = (1, 0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
+_ERF_NEAR_ZERO = (0.128379122, -0.376123261, 0.112801797, -0.0267113003, 0.00491753801, -0.000563136486)
+# log2(1 - erf(1 + x)), for x from 0 to 3.
+_ERF_TAIL = (-2.66841673, -3.80722197, -1.21639382, -0.0597368463, 0.0140239505, -0.0024459962, 0.000217381057)
+_TANH_NEAR_ZERO = (-0.333332839, 0.133314911, -0.0537434848, 0.0206505414, -0.00571699106)
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, math.log(2) - 0.693145751953125
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -71,20 +68,27 @@ def sigmoid(x: Value) -> Value:
     return f.select(x < 0, small, 1) / (small + 1)
 
 
-def _odd_ratio(x: Value, limit: float, coefficients: tuple[Sequence[float], Sequence[float]]) -> Value:
-    """A function that is `x * p(x*x) / q(x*x)` up to `limit`, and one in size beyond."""
-    f = x.f
-    square = x * x
-    ratio = x * _polynomial(square, coefficients[0]) / _polynomial(square, coefficients[1])
-    return f.least(f.greatest(f.select(square > limit * limit, x, ratio), -1), 1)
+# Both of these work out their distance from one, which keeps `1 + erf(x)` and `1 + tanh(x)` right far to the left.
 
 
 def erf(x: Value) -> Value:
-    return _odd_ratio(x, 3.92, _ERF) if x.dtype == FLOAT32 else from_library("erf", x)
+    if x.dtype != FLOAT32:
+        return from_library("erf", x)
+    f, size = x.f, x.f.intrinsic("fabs", x)
+    power = _polynomial(f.least(size, 4) - 1, _ERF_TAIL)
+    shifted = power + ROUNDER
+    tail = (_polynomial(power - (shifted - ROUNDER), _EXP2).view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
+    near_zero = f.multiply_add(x, _polynomial(x * x, _ERF_NEAR_ZERO), x)
+    return f.select(size >= 1, f.intrinsic("copysign", 1 - tail, x), near_zero)
 
 
 def tanh(x: Value) -> Value:
-    return _odd_ratio(x, 9.02, _TANH) if x.dtype == FLOAT32 else from_library("tanh", x)
+    if x.dtype != FLOAT32:
+        return from_library("tanh", x)
+    f, size, square = x.f, x.f.intrinsic("fabs", x), x * x
+    small = exp_of_negative(size * -2)
+    near_zero = f.multiply_add(size * square, _polynomial(square, _TANH_NEAR_ZERO), size)
+    return f.intrinsic("copysign", f.select(size >= 0.625, f.multiply_add(small / (small + 1), -2, 1), near_zero), x)
 
 
 def log(x: Value) -> Value:

@@ -19,6 +19,7 @@ from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view
 from ferrule.ops.composite import Composite
 from ferrule.ops.recurrence import Recurrence
 from ferrule.ops.sources import Iota, ShapeOf, Sizes
+from ferrule.ops.state import Append
 
 # A rule emits kernels for a node and returns its result, or None to have a composite decomposed.
 Rule = Callable[["Lowering", Node], Formula | None]
@@ -265,6 +266,18 @@ class Lowering:
         yield
         self.copies = copies  # A loop may run no trip, so nothing after it may rely on a copy made inside.
         self.steps.append(Step(End()))
+
+
+def lower_append(lowering: Lowering, node: Node) -> Formula | None:
+    op, shape = node.op, node.output().shape
+    assert isinstance(op, Append)
+    buffer, new = (lowering.formulas[source] for source in node.sources)
+    view = buffer.as_view()
+    if view is None or view.address.buffer.kind != "input" or shape[op.axis] > view.shape[op.axis]:
+        return None
+    target = view.narrowed(op.axis, op.length, new.shape[op.axis])
+    lowering.write(Formula(target.shape, new.terms), target)
+    return Formula(shape, Formula.of(view.narrowed(op.axis, 0, shape[op.axis])).terms)
 
 
 def _element_strides(array: Array) -> Shape:

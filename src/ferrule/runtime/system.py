@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import gc
 import math
 import mmap
 import os
@@ -70,6 +71,13 @@ def allocate(size: int) -> Array:
             block.madvise(mmap.MADV_HUGEPAGE)
         array = array[-array.ctypes.data % HUGE_PAGE :]
     return array[:size]
+
+
+def release_free_memory() -> None:
+    """Give back what the C library keeps of freed arrays, which would otherwise still count against the process."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def function_address(function: object) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -84,7 +83,8 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     operands = choose_operands(lowering, node, product(shape[:-1]), op.groups == 1 or depth % 2 == 0, is_padded)
     operands = replace(operands, left=operands.left.transposed(order))
     result, weights = temporary(operands.arithmetic.sums, shape), operands.weights
-    if operands.left.dtype == FLOAT32 and suits_winograd(value) and weights is not None and np.isfinite(weights).all():
+    may_transform = lowering.device.winograd and operands.left.dtype == FLOAT32 and suits_winograd(value)
+    if may_transform and weights is not None and np.isfinite(weights).all():
         _emit_winograd(lowering, op, operands.left, weights, result)
     else:
         _emit_dense(lowering, op, operands, result)
@@ -129,7 +129,7 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
 
 def suits_winograd(value: Output) -> bool:
     op, weights = value.op, value.node.sources[-1].shape
-    if not isinstance(op, ops.Conv) or os.environ.get("FERRULE_WINOGRAD") == "0":
+    if not isinstance(op, ops.Conv):
         return False
     if (weights[2:], op.strides, op.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return False

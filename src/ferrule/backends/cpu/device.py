@@ -11,15 +11,16 @@ from ferrule.backends.cpu.quantized import integer_product, quantized_product
 from ferrule.backends.cpu.requantize import requantize_in_one_step
 from ferrule.backends.cpu.rules import RULES, has_rule
 from ferrule.backends.cpu.scalar import NATIVE_TYPES
-from ferrule.backends.cpu.table import write_table
+from ferrule.backends.cpu.table import StepTable, write_table
 from ferrule.backends.cpu.weights import Weights
 from ferrule.ir import Graph, Node
+from ferrule.llvm import jit
 from ferrule.llvm.target import current_target
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding
 from ferrule.rewrite import rewrite
-from ferrule.runtime.arenas import Arenas
+from ferrule.runtime.arenas import Arenas, WeightSpace
 from ferrule.runtime.pool import MAX_THREADS
 from ferrule.runtime.system import usable_cores
 
@@ -31,6 +32,8 @@ class Cpu:
         self.threads = min(int(threads or usable_cores()), MAX_THREADS)
         self.weights = Weights()
         self.machine = Machine(self.target, self.threads, Arenas(), os.environ.get("FERRULE_GUARD") == "1")
+        self.winograd = os.environ.get("FERRULE_WINOGRAD") != "0"
+        self.identity = repr((self.target, self.threads, half, self.winograd))
 
     def supports(self, node: Node) -> bool:
         return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
@@ -38,7 +41,13 @@ class Cpu:
     def build(self, graph: Graph) -> CpuExecutable:
         optimize(graph)
         # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
-        in_float = (lambda _: False) if has_byte_quads(self.target) else suits_winograd
+        in_float = (lambda _: False) if has_byte_quads(self.target) or not self.winograd else suits_winograd
         rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
         decompose(graph, keep=has_rule)
-        return CpuExecutable(write_table(lower(graph, RULES, self), self.target), self.machine)
+        table = write_table(lower(graph, RULES, self), self.target)
+        self.weights.space = WeightSpace()  # So that nothing but the table holds on to what was packed for it.
+        return CpuExecutable(table, self.machine)
+
+    def restore(self, saved: StepTable) -> CpuExecutable | None:
+        is_whole = all(jit.load_cached(key, self.target) for _, key in saved.functions)
+        return CpuExecutable(saved, self.machine) if is_whole else None

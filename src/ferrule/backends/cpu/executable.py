@@ -75,6 +75,9 @@ class CpuExecutable:
             raise LimitError("a size in this run is beyond 64 bits; check the inputs that decide sizes") from None
         return (GuardedCall if self.machine.guarded else BoundCall)(self, numbers, sizes)
 
+    def saved(self) -> StepTable:
+        return self.table
+
     def lay_out(self, needs: Array) -> Layout:
         """Open sizes get room to grow, so that a cache that gains one entry a call seldom needs a new layout."""
         layout = self.layout

@@ -28,7 +28,7 @@ CACHE_BYTES = 256 << 10
 PIECE_BYTES = 128 << 10
 TYPICAL_ROWS = 128
 # A single tile of rows waits for its weights, so there must be panels enough to keep every core fetching.
-FEW_PANELS = 12
+FEW_PANELS = 8
 
 
 def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide], threads: int) -> Blocking:

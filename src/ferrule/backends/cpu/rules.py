@@ -16,11 +16,12 @@ from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.ir.types import BOOL, FLOAT32, INT64
 from ferrule.llvm.builder import UINT8
 from ferrule.lower.formula import Formula, counting
-from ferrule.lower.lowering import Lowering, Rule
+from ferrule.lower.lowering import Lowering, Rule, lower_append
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, dense_view, inverse, permuted, temporary
 from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.quantization import BlockProduct
+from ferrule.ops.state import Append
 
 
 def _widened(lowering: Lowering, node: Node) -> Formula:
@@ -152,6 +153,7 @@ def has_rule(node: Node) -> bool:
 
 
 RULES: dict[type, Rule] = {
+    Append: lower_append,
     ByteProduct: lower_byte_product,
     ops.Quantize: requantize.lower_quantize,
     requantize.ScaleAndShift: requantize.lower_scale_and_shift,

@@ -18,10 +18,13 @@ from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import open_type, type_of
 
 
-def load_onnx(source: Any, *, data_folder: str | os.PathLike[str] | None = None) -> Graph:
+def load_onnx(
+    source: Any, data_files: list[tuple[Path, Path]] | None = None, *, data_folder: str | os.PathLike[str] | None = None
+) -> Graph:
     """The graph of an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
 
-    External data is read from the model's folder, or from `data_folder` if that is given.
+    External data is read from the model's folder, or from `data_folder` if that is given. Each such file is
+    added to `data_files`, as it is named and as that name resolves.
     """
     try:
         model = read_model(source, None if data_folder is None else Path(data_folder))
@@ -29,6 +32,8 @@ def load_onnx(source: Any, *, data_folder: str | os.PathLike[str] | None = None)
         raise
     except MemoryError as error:
         raise LimitError(f"the model's weights need more memory than there is: {error}") from None
+    if data_files is not None:
+        data_files += model.data_files
     survey(model)
     return _build(model)
 

@@ -141,7 +141,9 @@ class Reader:
             "version": message.integer(5) if message.has(5) else 2**63 - 1,  # ONNX Runtime's "no version".
             "custom_metadata_map": message.pairs(14),
         }
-        return ModelRecord(message.integer(1), _opsets(message, 8), graph, functions, about)
+        return ModelRecord(
+            message.integer(1), _opsets(message, 8), graph, functions, about, [*self.tensors.files.items()]
+        )
 
     def function(self, message: Message) -> FunctionRecord:
         inputs, outputs = ([(name, Declared()) for name in message.texts(number)] for number in (4, 5))

@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ferrule.errors import ModelError
@@ -148,3 +149,5 @@ class ModelRecord:
     graph: GraphRecord
     functions: Functions
     about: Mapping[str, Any]
+    # Each file of external data: as it is named, and as that name resolves.
+    data_files: list[tuple[Path, Path]]

@@ -63,6 +63,7 @@ class TensorReader:
 
     def __init__(self, folders: Sequence[Path] = ()) -> None:
         self.folders = folders
+        self.files: dict[Path, Path] = {}
         self.shared: dict[tuple[Path, int, int], Array] = {}
 
     def dense(self, message: Message) -> Array:
@@ -149,4 +150,5 @@ class TensorReader:
             raise outside
         if not os.path.isfile(path):
             raise MissingFileError(f"its external data {location!r} is missing; put that file in {self.folders[0]}")
+        self.files[(self.folders[0] / location).absolute()] = path
         return path

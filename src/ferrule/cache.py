@@ -1,0 +1,119 @@
+"""Files that save work for the next process. The cache may be missing, read-only, damaged or shared: all are misses."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from blake3 import blake3
+
+from ferrule.errors import UnsupportedError
+from ferrule.files import atomic_write
+
+# The two shelves: machine code, and everything that is kept for whole models.
+OBJECTS, MODELS = "objects", "models"
+MAX_OBJECT_BYTES = 256 << 20
+DEFAULT_MODEL_MEGABYTES = 8192
+_DIGEST_BYTES = 32
+_CHUNK_BYTES = 256 << 10
+
+
+def cache_folder() -> Path | None:
+    if chosen := os.environ.get("FERRULE_CACHE_DIR"):
+        return Path(chosen)
+    try:
+        usual = {"win32": "~/AppData/Local", "darwin": "~/Library/Caches"}.get(sys.platform, "~/.cache")
+        return Path(os.environ.get("XDG_CACHE_HOME") or usual).expanduser() / "ferrule"
+    except RuntimeError:  # There is no home folder.
+        return None
+
+
+def capacity(shelf: str) -> int:
+    if shelf == OBJECTS:
+        return MAX_OBJECT_BYTES
+    megabytes = os.environ.get("FERRULE_CACHE_MB") or str(DEFAULT_MODEL_MEGABYTES)
+    if not megabytes.isdecimal():
+        raise UnsupportedError(f"FERRULE_CACHE_MB={megabytes!r} is not a size; give whole megabytes, or 0 for no cache")
+    return int(megabytes) << 20
+
+
+def digest(*parts: Any) -> str:
+    """Of texts and buffers, one after the other."""
+    state = blake3()
+    for part in parts:
+        state.update(part.encode(errors="backslashreplace") + b"\0" if isinstance(part, str) else part)
+    return state.hexdigest()
+
+
+def read_through(file: BinaryIO, destination: memoryview | None = None) -> str:
+    """The digest of the rest of a file, which also fills `destination`. Each piece is hashed while it is in cache."""
+    state, spare, start = blake3(), memoryview(bytearray(_CHUNK_BYTES)), 0
+    while True:
+        room = spare if destination is None else destination[start : start + _CHUNK_BYTES]
+        if not (count := file.readinto(room)):  # type: ignore[attr-defined]
+            return state.hexdigest()
+        state.update(room[:count])
+        start += count
+
+
+def open_entry(shelf: str, key: str) -> BinaryIO | None:
+    """An entry as it was written, for the caller to check. Opening it keeps it from being trimmed soon."""
+    if (folder := cache_folder()) is None or not os.path.isfile(path := folder / shelf / key):
+        return None
+    with suppress(OSError):
+        os.utime(path)
+    with suppress(OSError):
+        return path.open("rb", buffering=0)
+    return None
+
+
+def write_entry(shelf: str, key: str, parts: Iterable[Any]) -> bool:
+    if (folder := cache_folder()) is None:
+        return False
+    with suppress(OSError):
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        (folder / shelf).mkdir(0o700, exist_ok=True)
+        with atomic_write(folder / shelf / key) as file:
+            file.writelines(parts)
+        return True
+    return False
+
+
+def remove(shelf: str, key: str) -> None:
+    if (folder := cache_folder()) is not None:
+        with suppress(OSError):
+            (folder / shelf / key).unlink()
+
+
+def read(shelf: str, key: str) -> bytes | None:
+    """What `write` stored, if it is whole."""
+    if (file := open_entry(shelf, key)) is None:
+        return None
+    with suppress(OSError), file:
+        seal, content = file.read(_DIGEST_BYTES), file.read()
+        return content if seal.hex() == digest(key, content) else None
+    return None
+
+
+def write(shelf: str, key: str, content: bytes) -> bool:
+    written = write_entry(shelf, key, [bytes.fromhex(digest(key, content)), content])
+    if shelf == MODELS or key.startswith("00"):  # Keys are hashes, so for small objects this is one write in 256.
+        trim(shelf)
+    return written
+
+
+def trim(shelf: str) -> None:
+    """Remove the entries that were used longest ago until the rest fit."""
+    if (folder := cache_folder()) is None:
+        return
+    room = capacity(shelf)
+    with suppress(OSError):
+        files = [(entry.stat(), entry.path) for entry in os.scandir(folder / shelf)]
+        for status, path in sorted(files, key=lambda pair: -pair[0].st_mtime):
+            if (room := room - status.st_size) < 0:
+                with suppress(OSError):
+                    os.unlink(path)
