@@ -2,12 +2,32 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ferrule.ir import Array, Graph, Node
 from ferrule.ir.sizes import Size, Symbol
+
+_lock = threading.RLock()
+
+
+def compiling() -> threading.RLock:
+    """One thread compiles at a time, and none while the process forks: the child could not finish its work."""
+    return _lock
+
+
+def _reset_lock() -> None:
+    global _lock
+    _lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=lambda: _lock.acquire(), after_in_parent=lambda: _lock.release(), after_in_child=_reset_lock
+    )
 
 
 @dataclass(frozen=True)

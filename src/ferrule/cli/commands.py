@@ -15,7 +15,9 @@ from ferrule.compiler.model_cache import inputs_of
 from ferrule.compiler.program import DEVICES, Options
 from ferrule.errors import FerruleError, GraphError, RunError
 from ferrule.ir import Graph
+from ferrule.runtime.system import usable_cores
 from ferrule.tooling import arrays, benchmark, examples, hub
+from ferrule.tooling import profile as profiling
 from ferrule.version import __version__
 
 # `check` exits with 1 for a difference, as `diff` does, so anything that stops a command is 2.
@@ -42,6 +44,7 @@ Shapes = Annotated[
 ]
 Seed = Annotated[int, typer.Option(min=0, help="The seed of the random inputs.")]
 Device = Annotated[str, typer.Option(help=f"One of: {', '.join(DEVICES)}.")]
+Precision = Annotated[str, typer.Option(help="full, or half to let products use bfloat16. Its error is then shown.")]
 Threads = Annotated[int | None, typer.Option(min=1, help="The most threads to use.", show_default="one a core")]
 
 
@@ -86,15 +89,18 @@ def run(
     seed: Seed = 0,
     device: Device = "cpu",
     threads: Threads = None,
+    precision: Precision = "full",
 ) -> None:
     """Run a model once, and print or save its outputs."""
     if output:
         arrays.check_destination(output)
     graph = api.load(hub.locate(model))
-    program = api.compile(graph, device, threads=threads)
+    program = api.compile(graph, device, threads=threads, precision=precision)
     with _feeding(graph, inputs, shapes, seed) as feeds:
         results = program.run(feeds)
     display.outputs(results)
+    if precision != "full":
+        display.precision(benchmark.largest_error(results, api.compile(graph, device, threads=threads).run(feeds)))
     display.host_ops(program.host_ops)
     if output:
         arrays.save_results(results, output)
@@ -110,15 +116,29 @@ def bench(
     seed: Seed = 0,
     device: Device = "cpu",
     threads: Threads = None,
+    precision: Precision = "full",
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Show each step's time beside the machine's peaks.")
+    ] = False,
+    trace: Annotated[Path | None, typer.Option(help="Save one run's steps as a Chrome trace, in FILE.json.")] = None,
 ) -> None:
     """Time a model: from its file to the first result, and each run after that."""
     path = hub.locate(model)
     loading, graph = benchmark.timed(lambda: api.load(path))
     with _feeding(graph, inputs, shapes, seed) as feeds:
-        preparing, program = benchmark.timed(lambda: api.compile(graph, device, threads=threads))
-        first_run, _ = benchmark.timed(lambda: program.run(feeds))
+        preparing, program = benchmark.timed(lambda: api.compile(graph, device, threads=threads, precision=precision))
+        first_run, results = benchmark.timed(lambda: program.run(feeds))
         latency = benchmark.measure(lambda: program.run(feeds), seconds)
+    if profile or trace:
+        steps, one_run = profiling.profile(program, feeds, seconds)
+        if profile:
+            display.steps(steps, profiling.measure_peaks(threads or usable_cores()))
+        if trace:
+            profiling.write_chrome_trace(one_run, trace)
+            display.row("trace", str(trace))
     display.timings(loading, preparing + first_run, latency)
+    if precision != "full":
+        display.precision(benchmark.largest_error(results, api.compile(graph, device, threads=threads).run(feeds)))
     display.host_ops(program.host_ops)
     display.row("device", benchmark.describe_device(device, threads))
     display.row("versions", benchmark.versions())

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
 from ferrule.compiler.check import Report
@@ -14,6 +15,7 @@ from ferrule.ir import Array
 from ferrule.ir.types import is_float, is_integer, type_of
 from ferrule.tooling.arrays import tensors_in
 from ferrule.tooling.benchmark import Latency
+from ferrule.tooling.profile import Peaks, StepTime
 
 MOST_ROWS = 12
 MOST_ELEMENTS = 8
@@ -74,6 +76,35 @@ def timings(loading: float, compiling: float, latency: Latency) -> None:
     row("first result", f"{_duration(loading + compiling)}  ({parts})")
     spread = f"fastest {_duration(latency.fastest)}, 90% within {_duration(latency.slow_tenth)}, {latency.runs} runs"
     row("median", f"{_duration(latency.median)}  ({spread})")
+
+
+def precision(error: float) -> None:
+    same = "the same as in full precision: this processor or model has no use for it"
+    row("precision", f"half, {f'error {error:.1e} of the largest value' if error else same}")
+
+
+def steps(times: Sequence[StepTime], peaks: Peaks) -> None:
+    total = sum(step.seconds for step in times) or 1
+    table = Table(box=None, pad_edge=False)
+    for heading in ("ms", "%", "GFLOP/s", "GB/s"):
+        table.add_column(heading, justify="right", no_wrap=True, min_width=max(len(heading), 4))
+    table.add_column("step", no_wrap=True, min_width=36)
+    table.add_column("nodes", overflow="fold", min_width=30)
+    for step in times:
+        work, speed = step.work, step.operations_a_second / 1e9
+        name = f"{work.kernel} {'x'.join(map(str, work.shape))}{f', {step.count} times' if step.count > 1 else ''}"
+        figures = [f"{step.seconds * 1e3:.3f}", f"{100 * step.seconds / total:.1f}", f"{speed:.0f}" if speed else ""]
+        table.add_row(*map(Text, [*figures, f"{step.bytes_a_second / 1e9:.1f}", name, _plain(_nodes(work.origins))]))
+    peak = [f"{peaks.operations_a_second / 1e9:.0f}", f"{peaks.bytes_a_second / 1e9:.1f}"]
+    table.add_row(f"{total * 1e3:.3f}", "100", *peak, "total, and this machine's peaks", "", style="bold")
+    console = Console()
+    console.width = max(console.width, 120)
+    console.print(table, crop=False)
+
+
+def _nodes(origins: Sequence[str]) -> str:
+    """The last one by name, which finds the place in the model, and the others by op."""
+    return ", ".join([*(origin.split(" ")[0] for origin in origins[:-1]), *origins[-1:]])
 
 
 def _duration(seconds: float) -> str:

@@ -8,8 +8,6 @@ Each result is a variant. A variant runs its native code, then its host ops, and
 from __future__ import annotations
 
 import copy
-import os
-import threading
 import time
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ferrule.backends.device import Call, Device, Executable, Trace, Work
+from ferrule.backends.device import Call, Device, Executable, Trace, Work, compiling
 from ferrule.backends.reference.interpreter import evaluate_node
 from ferrule.compiler.partition import partition
 from ferrule.compiler.signature import Observation, Signature, generalize
@@ -37,20 +35,6 @@ MAX_VARIANTS = 32
 MAX_BINDINGS = 64
 
 StopTest = Callable[[], bool] | None
-
-# One thread compiles at a time, and none while the process forks: the child could not finish its work.
-_compiling = threading.RLock()
-
-
-def _reset_lock() -> None:
-    global _compiling
-    _compiling = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=lambda: _compiling.acquire(), after_in_parent=lambda: _compiling.release(), after_in_child=_reset_lock
-    )
 
 
 @dataclass
@@ -141,7 +125,7 @@ class Stage:
         """The variant for these inputs, made ready for their sizes."""
         binding = self.bindings.get(self._key(arguments, inherited))
         if binding is None:
-            with _compiling:
+            with compiling():
                 binding = self._bind(arguments, inherited)
                 if len(self.bindings) >= MAX_BINDINGS:
                     del self.bindings[next(iter(self.bindings))]

@@ -85,7 +85,7 @@ def current_target() -> Target:
         return host
     if name == "generic":
         return Target(name, host.triple, "x86-64" if host.is_x86 else "generic", "", 16, 16)
-    family = name.removesuffix("-shaped")
+    family = "avx512" if name == "amx-shaped" else name.removesuffix("-shaped")
     if family not in ("avx512", "avx2", "neon"):
         raise UnsupportedError(f"FERRULE_TARGET={name!r} is unknown; choose avx512, avx2, neon or generic, or unset it")
     if family != name:  # That family's lanes and tiles on this processor's instructions, to test them anywhere.

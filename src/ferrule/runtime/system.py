@@ -80,6 +80,12 @@ def release_free_memory() -> None:
         trim(0)
 
 
+@cache
+def may_use_matrix_registers() -> bool:
+    """Linux on x86-64 saves them only for a process that asks: arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA)."""
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))) == 0
+
+
 def function_address(function: object) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 

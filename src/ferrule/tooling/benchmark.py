@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import platform
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
+
+from ferrule.ir.types import is_float
 from ferrule.runtime.system import usable_cores
 from ferrule.version import __version__
 
@@ -46,6 +50,21 @@ def measure(run: Callable[[], object], seconds: float) -> Latency:
         times.append(time.perf_counter() - start)
     slow_tenth = statistics.quantiles(times, n=10, method="inclusive")[-1]
     return Latency(statistics.median(times), min(times), slow_tenth, len(times))
+
+
+def largest_error(results: Mapping[str, Any], exact: Mapping[str, Any]) -> float:
+    """Among the floating-point outputs, as a share of each one's largest value."""
+    errors = [0.0]
+    for name, wanted in exact.items():
+        if isinstance(wanted, np.ndarray) and wanted.size and is_float(wanted.dtype):
+            if results[name].shape != wanted.shape:
+                return math.inf
+            found, wanted = results[name].astype(np.float64), wanted.astype(np.float64)
+            finite = np.isfinite(wanted)
+            errors.append(
+                np.abs(found[finite] - wanted[finite]).max(initial=0) / (np.abs(wanted[finite]).max(initial=0) or 1)
+            )
+    return float(np.max(errors))
 
 
 def describe_device(device: str, threads: int | None) -> str:

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter
-from ferrule.backends.cpu.kernels import attention, elementwise, ordered, product, reduce, window, winograd
+from ferrule.backends.cpu.kernels import attention, elementwise, matrix_unit, ordered, product, reduce, window, winograd
 from ferrule.ir import DType, Size
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
@@ -19,6 +19,7 @@ from ferrule.lower.views import Address, Buffer
 TEMPLATES: dict[type, Callable[[Any, Emitter], None]] = {
     Map: elementwise.emit_map,
     product.Product: product.emit_product,
+    matrix_unit.MatrixProduct: matrix_unit.emit_matrix_product,
     window.Window: window.emit_window,
     winograd.Winograd: winograd.emit_winograd,
     attention.BlockedAttention: attention.emit_attention,

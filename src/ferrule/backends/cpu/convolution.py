@@ -15,7 +15,7 @@ from ferrule.backends.cpu.kernels.product import Slide
 from ferrule.backends.cpu.kernels.tile import choose_tile
 from ferrule.backends.cpu.kernels.window import Window
 from ferrule.backends.cpu.operands import Operands, choose_operands, packed_constant, packed_each_run
-from ferrule.backends.cpu.products import CACHE_BYTES, emit_product
+from ferrule.backends.cpu.products import CACHE_BYTES, emit_product, product_tile
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.backends.cpu.weights import pad_axis
 from ferrule.ir import Array, Node, Output, Shape
@@ -95,7 +95,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
 def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: View) -> None:
     outputs, depth, *window = map(fixed, operands.right.shape)
     groups, rank, group = op.groups, len(result.shape), operands.arithmetic.group
-    tile = choose_tile(lowering.device.target, operands.arithmetic, outputs // groups)
+    tile = product_tile(lowering, operands.arithmetic, product(result.shape[:-1]), outputs // groups)
     spare, none = -depth % group, (0,) * len(window)
     depth += spare
     grouped, order = (groups, outputs // groups, depth, *window), (0, *range(3, rank + 1), 2, 1)

@@ -3,26 +3,42 @@
 from __future__ import annotations
 
 import os
+import warnings
 
 from ferrule.backends.cpu.convolution import suits_winograd
 from ferrule.backends.cpu.executable import CpuExecutable, Machine
 from ferrule.backends.cpu.kernels.dot import has_byte_quads
+from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
 from ferrule.backends.cpu.quantized import integer_product, quantized_product
 from ferrule.backends.cpu.requantize import requantize_in_one_step
 from ferrule.backends.cpu.rules import RULES, has_rule
 from ferrule.backends.cpu.scalar import NATIVE_TYPES
 from ferrule.backends.cpu.table import StepTable, write_table
 from ferrule.backends.cpu.weights import Weights
+from ferrule.backends.device import compiling
 from ferrule.ir import Graph, Node
 from ferrule.llvm import jit
-from ferrule.llvm.target import current_target
+from ferrule.llvm.target import Target, current_target
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding
 from ferrule.rewrite import rewrite
 from ferrule.runtime.arenas import Arenas, WeightSpace
 from ferrule.runtime.pool import MAX_THREADS
-from ferrule.runtime.system import usable_cores
+from ferrule.runtime.system import may_use_matrix_registers, usable_cores
+
+
+def _can_use_matrix_unit(target: Target) -> bool:
+    if target.emulated:
+        return target.name == "amx-shaped"
+    if os.environ.get("FERRULE_AMX") == "0" or not all(map(target.has, ("amx-tile", "amx-int8", "amx-bf16"))):
+        return False
+    if not may_use_matrix_registers():
+        return False
+    with compiling():
+        if not (is_right := gives_right_answers(target)):
+            warnings.warn("this processor's matrix unit failed its check, so ferrule does without it", stacklevel=1)
+    return is_right
 
 
 class Cpu:
@@ -33,7 +49,8 @@ class Cpu:
         self.weights = Weights()
         self.machine = Machine(self.target, self.threads, Arenas(), os.environ.get("FERRULE_GUARD") == "1")
         self.winograd = os.environ.get("FERRULE_WINOGRAD") != "0"
-        self.identity = repr((self.target, self.threads, half, self.winograd))
+        self.has_matrix_unit = _can_use_matrix_unit(self.target)
+        self.identity = repr((self.target, self.threads, half, self.winograd, self.has_matrix_unit))
 
     def supports(self, node: Node) -> bool:
         return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.cpu.table import StepTable
-from ferrule.backends.device import Trace
+from ferrule.backends.device import Trace, compiling
 from ferrule.errors import DivisionError, IndexRangeError, LimitError, RunError
 from ferrule.ir import Array
 from ferrule.ir.sizes import Call, Expression, Size, Symbol, substitute
@@ -145,7 +145,8 @@ class BoundCall:
     def timed(self, inputs: Sequence[Array], trace: Trace) -> list[Array]:
         executable = self.executable
         # After each step the table takes a detour through a record whose kernel reads the clock.
-        stamps, words = Stopwatch(executable.machine.target), self.words.tolist()
+        with compiling():
+            stamps, words = Stopwatch(executable.machine.target), self.words.tolist()
         for number, here in enumerate(executable.records.tolist()):
             detour = len(words)
             words += stamps.record(number, here + words[here + Record.NEXT] - detour)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels.dot import Arithmetic
+from ferrule.backends.cpu.kernels import matrix_unit
+from ferrule.backends.cpu.kernels.dot import BFLOAT_PAIRS, BYTE_QUADS, Arithmetic
 from ferrule.backends.cpu.kernels.product import Blocking, Product, Slide
 from ferrule.backends.cpu.kernels.tile import Tile, choose_tile
 from ferrule.backends.cpu.operands import choose_operands, packed_constant, packed_each_run
@@ -63,6 +65,15 @@ def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide]
     return Blocking(block, 1, keeps_panels, 1, -(-_even_share(steps, max(PIECE_BYTES // step_bytes, 1)) // 4) * 4)
 
 
+def _matrix_unit_blocking(tiles: int, right: View, threads: int) -> Blocking:
+    """Every unit copies its rows and reads its panels, so the larger side is the one that is shared out."""
+    panels, steps = map(fixed, right.shape[-3:-1])
+    most = max(3 * CACHE_BYTES // (4 * steps * matrix_unit.SIDE), 1)
+    block = min(most, math.ceil(tiles / (2 * threads)), 8) if tiles > panels else min(most, max(tiles, 4), 16)
+    chunks = min(math.ceil(2 * threads / math.ceil(tiles / block)), panels)
+    return Blocking(block, math.ceil(panels / chunks), keeps_panels=False, taps=0, steps=None)
+
+
 def _even_share(count: int, most: int) -> int:
     return math.ceil(count / math.ceil(count / most))
 
@@ -76,13 +87,19 @@ def emit_product(
     slides: Sequence[Slide] = (),
     padding: int = 0,
 ) -> None:
-    blocking = choose_blocking(left, right, tile, slides, lowering.device.threads)
-    tiles = math.ceil(example(product(left.shape[len(right.shape) - 3 : -1])) / tile.rows)
-    tile = tile.fetching(min(tiles, blocking.block) if not blocking.keeps_panels else tiles)
     outside = None
     if any(slide.extent is not None for slide in slides):
         outside = constant_view(np.full(fixed(left.shape[-1]), padding, left.dtype)).address
-    lowering.emit(Product(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
+    rows = example(product(left.shape[len(right.shape) - 3 : -1]))
+    tiles, threads = max(math.ceil(rows / tile.rows), 1), lowering.device.threads
+    if tile.rows == matrix_unit.SIDE:
+        kind: type[Product] = matrix_unit.MatrixProduct
+        blocking = _matrix_unit_blocking(tiles, right, threads)
+        tile = replace(tile, fetches=min(math.ceil(matrix_unit.SIDE / min(blocking.block, tiles)), 16))
+    else:
+        kind, blocking = Product, choose_blocking(left, right, tile, slides, threads)
+        tile = tile.fetching(tiles if blocking.keeps_panels else min(tiles, blocking.block))
+    lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
 
 
 def lower_matmul(lowering: Lowering, node: Node) -> Formula:
@@ -93,7 +110,7 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         return Formula.filled(shape, 0, value.dtype)
     rows = product(shape[:-1]) if len(right_shape) == 2 else shape[-2]
     operands = choose_operands(lowering, node, rows, may_group=True, is_padded=False)
-    tile = _matrix_tile(lowering, operands.arithmetic, rows, shape[-1])
+    tile = product_tile(lowering, operands.arithmetic, rows, shape[-1])
     if operands.weights is None:
         right = packed_each_run(lowering, operands.right, tile)
     else:
@@ -109,7 +126,7 @@ def lower_block_product(lowering: Lowering, node: Node) -> Formula:
     arithmetic = Arithmetic(FLOAT32, FLOAT32, packed.dtype, packed.shape[-1] * 8 // op.bits, op.bits)
     left = lowering.formulas[node.sources[0]].cast(FLOAT32)
     left = left.broadcast((1, *left.shape))
-    tile = _matrix_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
+    tile = product_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
     right = constant_view(lowering.device.weights.coded_panels(packed, scales, zeros, tile))
     sums = _multiply(lowering, left, right, tile, (1, *value.shape))
     return lowering.reshaped(sums, value.shape).cast(value.dtype)
@@ -130,7 +147,10 @@ def _stored_array(value: Output) -> Array:
     return np.broadcast_to(np.asarray(compact(value)), value.static_shape)
 
 
-def _matrix_tile(lowering: Lowering, arithmetic: Arithmetic, rows: Size, columns: Size) -> Tile:
+def product_tile(lowering: Lowering, arithmetic: Arithmetic, rows: Size, columns: Size) -> Tile:
+    is_large = min(example(rows), example(columns)) >= matrix_unit.LINES
+    if lowering.device.has_matrix_unit and arithmetic in (BYTE_QUADS, BFLOAT_PAIRS) and is_large:
+        return matrix_unit.matrix_tile(arithmetic)
     tile = choose_tile(lowering.device.target, arithmetic, columns)
     if rows in (1, 2) and isinstance(columns, int) and columns < FEW_PANELS * tile.width:
         return choose_tile(lowering.device.target, arithmetic, columns, most_vectors=2)

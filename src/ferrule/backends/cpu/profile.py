@@ -20,6 +20,7 @@ from ferrule.ir.types import FLOAT32
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
 from ferrule.lower.steps import Kernel, Step
+from ferrule.lower.views import Address
 
 
 def work_of(kernel: Kernel, step: Step) -> Work:
@@ -27,7 +28,8 @@ def work_of(kernel: Kernel, step: Step) -> Work:
     terms: Size = 0
     if isinstance(kernel, Product):
         terms = kernel.right.shape[-2] * kernel.tile.arithmetic.group
-        name += "" if kernel.right.dtype == FLOAT32 else f" {kernel.right.dtype.name}"
+        bits, dtype = kernel.tile.arithmetic.bits, kernel.right.dtype
+        name += f" {bits}-bit" if bits else "" if dtype == FLOAT32 else f" {dtype.name}"
     elif isinstance(kernel, Winograd):
         terms = 9 * kernel.source.shape[-1]
     elif isinstance(kernel, Window) and kernel.weights is not None:
@@ -35,8 +37,14 @@ def work_of(kernel: Kernel, step: Step) -> Work:
     operations = 2 * terms * product(shape)
     if isinstance(kernel, BlockedAttention):
         operations = 2 * product(shape[:-1]) * kernel.keys.shape[-2] * (kernel.keys.shape[-1] + shape[-1])
-    traffic: Size = sum(buffer.count * buffer.dtype.itemsize for buffer in set(step.buffers))
-    return Work(name, shape, step.origins, operations, traffic)
+    # A table that is only looked up in is not read through.
+    loads = [*kernel.store.epilogue.loads, *getattr(getattr(kernel, "source", None), "loads", ())]
+    tables = {load.source.buffer for load in loads if load.indexed and isinstance(load.source, Address)}
+    traffic = sum(
+        (product(shape) if each in tables else each.count) * each.dtype.itemsize for each in set(step.buffers)
+    )
+    nodes = tuple(origin for origin in step.origins if not origin.startswith(("Constant", "initializer")))
+    return Work(name, shape, nodes, operations, traffic)
 
 
 def peak_operations(target: Target) -> float:

@@ -23,7 +23,11 @@ class Weights:
 
         What is missing from the last panel or group is zeros. `form` names the arrangement, to find the result again.
         """
-        return self._once([source], (tile.arithmetic, tile.width, form), lambda: self._panels(arrange(source), tile))
+        return self._once(
+            [source],
+            (tile.arithmetic, tile.width, tile.step_multiple, form),
+            lambda: self._panels(arrange(source), tile),
+        )
 
     def coded_panels(self, packed: Array, scales: Array, zeros: Array, tile: Tile) -> Array:
         """The operands of a `BlockProduct` as (panels, blocks, bytes), laid out as `Arithmetic` describes."""
@@ -58,7 +62,7 @@ class Weights:
 
     def _panels(self, matrix: Array, tile: Tile) -> Array:
         group, width = tile.arithmetic.group, tile.width
-        matrix = pad_axis(matrix, -2, group)
+        matrix = pad_axis(matrix, -2, group * tile.step_multiple)
         *batch, depth, columns = matrix.shape
         whole, depth = columns // width, depth // group
         packed = self.space.zeros((*batch, -(-columns // width), depth, width * group), tile.arithmetic.panels)

@@ -38,6 +38,8 @@ class Tile:
     panel_step: int | None = None
     # Cache lines that it asks for ahead of time, in each `UNROLL` steps.
     fetches: int = 0
+    # Panels are padded with zeros to a multiple of this many steps.
+    step_multiple: int = 1
 
     @property
     def width(self) -> int:
