@@ -1,5 +1,6 @@
 """The `ferrule` command, as a user meets it."""
 
+import json
 import re
 import shutil
 import sys
@@ -171,6 +172,22 @@ def test_bench_says_what_it_measured_and_where(command):
     printed = command("bench dense.onnx --seconds 0 --threads 1")
     for pattern in (r"first result +[\d.]+ m?s", r"median +[\d.]+ ms.* 5 runs", r"cpu, threads: 1, \w", r"llvmlite \d"):
         assert re.search(pattern, printed)
+
+
+def test_bench_profiles_steps_and_saves_a_trace(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("ferrule.tooling.profile.STREAM_BYTES", 1 << 20)
+    printed = command("bench dense.onnx --seconds 0 --shape 50x4 --profile --trace steps.json")
+    assert re.search(r"(?s)GFLOP/s +GB/s.*Product 50x3 +MatMul, Relu.*this machine's peaks", printed)
+    (event,) = json.loads((tmp_path / "steps.json").read_text())["traceEvents"]
+    assert (event["ph"], event["args"]["operations"], len(event["args"]["nodes"])) == ("X", 2 * 50 * 4 * 3, 2)
+    assert "only generated code" in command("bench dense.onnx --seconds 0 --profile --device reference", status=2)
+
+
+def test_half_precision_shows_its_error(command, monkeypatch):
+    monkeypatch.setenv("FERRULE_TARGET", "avx512-shaped")
+    assert re.search(r"half, error \d.\de-0[34]", command("run dense.onnx --precision half"))
+    monkeypatch.setenv("FERRULE_TARGET", "generic")
+    assert "the same as in full precision" in command("run dense.onnx --precision half")
 
 
 def test_check_passes_a_sound_device(command):

@@ -29,6 +29,9 @@ CACHE_BYTES = 256 << 10
 # The most of a panel that is used at a time. As much again is on its way.
 PIECE_BYTES = 128 << 10
 TYPICAL_ROWS = 128
+ROW_BLOCK_BYTES = 384 << 10
+# A panel that this many rows use has had time to fetch the next one.
+ROWS_TO_REUSE_PANELS = 144
 # A single tile of rows waits for its weights, so there must be panels enough to keep every core fetching.
 FEW_PANELS = 8
 
@@ -47,7 +50,10 @@ def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide]
 
     keeps_panels = arithmetic.is_narrowed or panels * panel_bytes > max(CACHE_BYTES, rows * row_bytes // 2)
     chunk = min(max(CACHE_BYTES // 4 // panel_bytes, 1), panels, 256 // tile.width or 1)
-    if keeps_panels:
+    if rows >= 2 * ROWS_TO_REUSE_PANELS and rows * row_bytes > ROW_BLOCK_BYTES and panels * panel_bytes > CACHE_BYTES:
+        # Neither side fits the cache. Panels are fetched ahead of time and rows are not, so it is the rows that stay.
+        keeps_panels, block = False, min(max(ROW_BLOCK_BYTES // row_bytes, ROWS_TO_REUSE_PANELS) // tile.rows, 64)
+    elif keeps_panels:
         block = min(math.ceil(tiles / math.ceil(enough / math.ceil(panels / chunk))), 64)
     else:
         block = min(max(CACHE_BYTES // 2 // (row_bytes * tile.rows), 4), 16, math.ceil(tiles / enough))
