@@ -41,6 +41,23 @@ class Softmax(Composite):
 
 
 @dataclass(frozen=True)
+class LogSoftmax(Composite):
+    """The logarithm of `Softmax`."""
+
+    axis: int
+
+    def infer(self, x: TensorType) -> TensorType:
+        return Softmax(self.axis).infer(x)
+
+    def decompose(self, x: Output) -> Output:
+        wide = at_least_float32(x)
+        shifted = wide - reduce_max(wide, self.axis, keep=True)
+        top = equal(shifted, 0)  # Leaving one largest term out of the sum keeps log probabilities near zero exact.
+        ties = reduce_sum(cast(top, wide.dtype), self.axis, keep=True) - 1
+        return cast(shifted - log1p(reduce_sum(where(top, 0, exp(shifted)), self.axis, keep=True) + ties), x.dtype)
+
+
+@dataclass(frozen=True)
 class Normalize(Composite):
     """Layer norm along `axes` without its scale and bias; RMS norm if not `centered`."""
 
@@ -111,11 +128,7 @@ def softmax(x: Output, axis: int = -1) -> Output:
 
 
 def log_softmax(x: Output, axis: int = -1) -> Output:
-    wide = at_least_float32(x)
-    shifted = wide - reduce_max(wide, axis, keep=True)
-    top = equal(shifted, 0)  # Leaving one largest term out of the sum keeps log probabilities near zero exact.
-    ties = reduce_sum(cast(top, wide.dtype), axis, keep=True) - 1
-    return cast(shifted - log1p(reduce_sum(where(top, 0, exp(shifted)), axis, keep=True) + ties), x.dtype)
+    return LogSoftmax(normalize_axis(axis, x.rank))(x)
 
 
 def normalize(x: Output, axes: Axes = -1, epsilon: float = 1e-5, centered: bool = True) -> Output:

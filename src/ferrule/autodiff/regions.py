@@ -1,0 +1,96 @@
+"""Building the nodes of one graph again inside another."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from ferrule.errors import UnsupportedError
+from ferrule.ir import Graph, Node, Op, Output, Parameter, Result, Size, TensorType
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.node import originating
+from ferrule.ir.sizes import Symbol, fresh_symbol
+from ferrule.ir.types import renew_symbols
+from ferrule.ops.opaque import Control
+from ferrule.ops.sources import Constant
+
+# From results, their gradients and some values that they depend on, to the gradients of those values.
+PullBack = Callable[[Sequence[Output], Sequence[Output], Sequence[Output]], list[Output]]
+
+
+def parameters_like(values: Iterable[Output], label: str) -> list[Output]:
+    return [Parameter(f"{label} {n}", renew_symbols(value.type))() for n, value in enumerate(values)]
+
+
+def related_parameters(types: Iterable[TensorType]) -> list[Output]:
+    """Parameters whose sizes are plain symbols, shared wherever the given sizes are written alike."""
+    symbols: dict[Size, Size] = {}
+    parameters = []
+    for number, type in enumerate(types):
+        shape = [size if isinstance(size, int) else symbols.setdefault(size, fresh_symbol()) for size in type.shape]
+        parameters.append(Parameter(str(number), TensorType(type.dtype, tuple(shape)))())
+    return parameters
+
+
+def region_of(inputs: Iterable[Output], results: Iterable[Output]) -> Graph:
+    return Graph(inputs, {str(number): value for number, value in enumerate(results)})
+
+
+def inline(region: Graph, arguments: Sequence[Output], stored: Mapping[Op, Output] | None = None) -> list[Output]:
+    """The region's results for `arguments`. `stored` gives values to use in place of some of its constants."""
+    stored = stored or {}
+    values = dict(zip(region.inputs.values(), arguments, strict=True))
+    sizes: dict[Symbol, Size] = {}
+    for old, new in values.items():
+        bind_symbols(old.type, new.type, sizes)
+    for node in region.nodes():
+        if isinstance(node.op, Constant) and node.op in stored:
+            values[node.output()] = stored[node.op]
+        elif not isinstance(node.op, Parameter | Result):
+            with originating(node.origins):
+                copy = Node(node.op.with_sizes(sizes), [values[source] for source in node.sources])
+                if inner := stored_in_regions(node.op, stored):
+                    copy = _with_inputs(copy, {op: value for op, value in stored.items() if value in inner})
+            for old, new in zip(node.outputs, copy.outputs, strict=True):
+                values[old] = new
+                if node.op.opaque:
+                    bind_symbols(old.type, new.type, sizes)
+    return [values[value] for value in region.output_values]
+
+
+def _inner_nodes(op: Op) -> Iterator[Node]:
+    for region in op.regions if isinstance(op, Control) else ():
+        for node in region.nodes():
+            yield node
+            yield from _inner_nodes(node.op)
+
+
+def stored_in_regions(op: Op, stored: Mapping[Op, Output]) -> list[Output]:
+    """The values in `stored` whose constants the op's regions use."""
+    used = [node.op for node in _inner_nodes(op) if isinstance(node.op, Constant)] if stored else []
+    return list(dict.fromkeys(stored[constant] for constant in used if constant in stored))
+
+
+def with_stored_as_inputs(node: Node, constants: Sequence[Output]) -> Node:
+    """A control node like `node` whose regions take these constants as their last inputs."""
+    return _with_inputs(node, {value.op: value for value in constants})
+
+
+def _with_inputs(node: Node, stored: Mapping[Op, Output]) -> Node:
+    assert isinstance(node.op, Control)
+    regions = []
+    for region in node.op.regions:
+        old, new = parameters_like(region.inputs.values(), "input"), parameters_like(stored.values(), "stored")
+        regions.append(region_of([*old, *new], inline(region, old, dict(zip(stored, new, strict=True)))))
+    return Node(replace(node.op, regions=tuple(regions)), [*node.sources, *stored.values()])
+
+
+def require_repeatable(nodes: Iterable[Node]) -> None:
+    """A gradient that computes these nodes a second time must get the same values."""
+    for outer in nodes:
+        for node in (outer, *_inner_nodes(outer.op)):
+            if not node.op.pure and not isinstance(node.op, Parameter | Result | Control):
+                raise UnsupportedError(
+                    f"{node} draws random numbers inside a branch, a loop or an op of unknown rank, where a gradient "
+                    "cannot draw the same ones again; draw them outside and pass them in"
+                )
