@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from arm.emulator import PROCESSORS, emulate
 
 import ferrule
 from ferrule.errors import UnsupportedError
@@ -14,19 +15,21 @@ TOLERANCES = {
 }
 
 
-def compile_for(graph, target, monkeypatch):
-    """`target` is "reference", "host" or a value of FERRULE_TARGET."""
+def compile_for(graph, target, monkeypatch, **options):
+    """`target` is "reference", "host", an emulated Arm processor or a value of FERRULE_TARGET."""
     if target == "reference":
         return ferrule.compile(graph, device="reference")
     monkeypatch.setenv("FERRULE_GUARD", "1")
-    if target != "host":
+    if target in PROCESSORS:
+        emulate(target, monkeypatch)
+    elif target != "host":
         monkeypatch.setenv("FERRULE_TARGET", target)
         x = ferrule.parameter("x", np.float32, [1])
         try:
             ferrule.compile(ferrule.Graph([x], {"y": -x})).run({"x": np.ones(1, np.float32)})
         except UnsupportedError as error:
             pytest.skip(str(error))
-    return ferrule.compile(graph)
+    return ferrule.compile(graph, **options)
 
 
 def difference(found, wanted, judged="sum", slack=1):

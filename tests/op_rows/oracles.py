@@ -206,3 +206,22 @@ def arg_sort(x, axis, count, descending):
         return np.array(sorted(range(len(keys)), key=keys.__getitem__, reverse=descending)[:count], np.int64)
 
     return np.apply_along_axis(order, axis, x)
+
+
+def reorg(x, stride, layout):
+    channels = layout.index("C")
+    x = np.moveaxis(x, channels, 1)
+    squares = [x[:, :, row::stride, column::stride] for row in range(stride) for column in range(stride)]
+    return np.moveaxis(np.concatenate(squares, 1), 1, channels)
+
+
+def concat_at(whole, part, offset, axis):
+    result = whole.copy()
+    result[(slice(None),) * axis + (slice(offset, offset + part.shape[axis]),)] = part
+    return result
+
+
+def requantize(x, scale, zero, new_scale, new_zero):
+    real = (np.float32(x) - np.float32(zero)) * np.float32(scale)
+    limits = np.iinfo(x.dtype)
+    return np.clip(np.rint(real / np.float32(new_scale) + np.float32(new_zero)), limits.min, limits.max).astype(x.dtype)

@@ -123,6 +123,29 @@ def movement():
     yield Row("true positions", ops.true_positions, np.flatnonzero, (draw((3, 17), BOOL),), "exact")
 
 
+def placement():
+    cases = [(FLOAT32, width, 2) for width in (0, *WIDTHS)] + [(dtype, 35, 3) for dtype in DTYPES]
+    for (dtype, width, stride), layout in itertools.product(cases, ["NCHW", "NHWC"]):
+        x = draw((2, 3, 2 * stride, width * stride), dtype)
+        x = x if layout == "NCHW" else np.moveaxis(x, 1, 3).copy()
+        build, oracle = (partial(f, stride=stride, layout=layout) for f in (ops.reorg, oracles.reorg))
+        yield Row(f"reorg {layout} {dtype.name} {width} {stride}", build, oracle, (x,), "exact")
+    for dtype, axis in zip(DTYPES, itertools.cycle(range(3))):
+        whole = draw((5, 6, 37), dtype)
+        build, oracle = (partial(f, offset=axis, axis=axis) for f in (ops.concat_at, oracles.concat_at))
+        yield Row(
+            f"concat at {dtype.name} {axis}",
+            build,
+            oracle,
+            (whole, draw(whole.shape, dtype).take([0, 1], axis)),
+            "exact",
+        )
+    for dtype, constants in itertools.product(INTEGERS[:4], [(), (1, 2, 3, 4)]):
+        x = np.arange(-300, 300).astype(dtype).reshape(3, 200)
+        arrays = x, np.float32([[0.25], [0.3], [7]]), np.array(10, dtype), np.array(0.6, FLOAT32), np.array(3, dtype)
+        yield Row(f"requantize {dtype.name}", ops.requantize, oracles.requantize, arrays, "exact", constants)
+
+
 def indexing():
     for width, dtype in [(width, FLOAT32) for width in (0, *WIDTHS)] + [(9, dtype) for dtype in DTYPES[1:]]:
         x, places = draw((5, 6, width), dtype), draw((2, 3), INT64)
@@ -325,4 +348,4 @@ def layers():
         yield Row(f"recurrence {trips} {constants}", build, unrolled, arrays, "sum", constants)
 
 
-FAMILIES = [elementwise, whole_range, casts, movement, indexing, reductions, products, windows, layers]
+FAMILIES = [elementwise, whole_range, casts, movement, indexing, reductions, products, windows, layers, placement]

@@ -1,10 +1,12 @@
 """Every row of the table on the reference and the CPU. Several rows share a graph, to save compilations."""
 
 import dataclasses
+import os
 import warnings
 
 import numpy as np
 import pytest
+from arm.emulator import PROCESSORS, on_arm
 from op_rows.comparing import OTHER_TARGETS, compile_for, difference
 from op_rows.rows import FAMILIES
 
@@ -78,6 +80,18 @@ def test_a_sample_on_other_targets(family, target, monkeypatch):
     rows = ROWS[family]
     step = max(len(rows) // 16, 1) | 1
     check(rows[OTHER_TARGETS.index(target) % step :: step], target, monkeypatch)
+
+
+@pytest.mark.parametrize("target", on_arm())
+@pytest.mark.parametrize("family", ROWS)
+def test_rows_on_arm(family, target, monkeypatch):
+    """A fixed sample, which differs between the processors. FERRULE_ALL_ROWS=1 runs every row on each."""
+    rows = ROWS[family]
+    step = 1 if os.environ.get("FERRULE_ALL_ROWS") else len(rows) // 6 | 1
+    rows = rows[list(PROCESSORS).index(target) % step :: step]
+    for start in range(0, len(rows), 4 * ROWS_IN_A_GRAPH):
+        with monkeypatch.context() as patch:
+            check(rows[start : start + 4 * ROWS_IN_A_GRAPH], target, patch)
 
 
 def test_every_op_has_a_row():

@@ -179,11 +179,12 @@ class Value:
     def lane(self, index: int) -> Value:
         return self if self.lanes == 1 else self.f.emit(self.dtype, 1, f"extractelement {self}, i32 {index}")
 
-    def pick(self, lanes: Sequence[int], other: Value | None = None) -> Value:
-        """Chosen lanes. Those of `other` are numbered after this value's."""
+    def pick(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
+        """Chosen lanes. Those of `other` are numbered after this value's, and None is a lane that is never read."""
         if len(lanes) == 1 and other is None:
-            return self.lane(lanes[0])
-        chosen = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+            return self.lane(lanes[0] or 0)
+        numbers = ", ".join("i32 poison" if lane is None else f"i32 {lane}" for lane in lanes)
+        chosen = f"<{len(lanes)} x i32> <{numbers}>"
         second = f"{self.type} poison" if other is None else str(other)
         return self.f.emit(self.dtype, len(lanes), f"shufflevector {self}, {second}, {chosen}")
 

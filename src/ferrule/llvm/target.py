@@ -9,6 +9,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from ferrule.errors import UnsupportedError
+from ferrule.llvm import arm_features
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class Target:
         """Whether float16 converts in hardware. Elsewhere LLVM would call helpers that the process may not have."""
         return self.has("f16c") or self.is_arm
 
+    @property
+    def multiplies_by_lane(self) -> bool:
+        """Whether a multiply-add can take one factor from any lane of a register, as NEON's do."""
+        return (self.vector_bytes, self.registers) == (16, 32)
+
     def lanes(self, itemsize: int = 4) -> int:
         """Elements in a vector. Narrow types count as 32 bits, since that is what they are mostly widened to."""
         return self.vector_bytes // max(itemsize, 4)
@@ -63,6 +69,8 @@ def _host() -> Target:
     except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies the features.
         features = ""
     host = Target("generic", llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 16)
+    if host.is_arm:
+        host = replace(host, features=arm_features.host_features())
     name = next((name for name in ("avx512", "avx2", "neon") if _can_run(host, name)), None)
     return host if name is None else _shaped(host, name, name)
 

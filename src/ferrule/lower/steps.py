@@ -127,10 +127,17 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
                     origins = tuple(dict.fromkeys(writer.origins + step.origins))
                     step = Step(replace(writer.action, store=store), origins)
                     break
-        if isinstance(step.action, Kernel) and not isinstance(step.action, Map | Update):
+        if isinstance(step.action, Kernel) and _takes_epilogue(step.action):
             writers[step.action.store.view.address.buffer] = step
         result[step] = position
     return list(result)
+
+
+def _takes_epilogue(kernel: Kernel) -> bool:
+    """A map that computes was stored on purpose. One that only changes a layout may as well finish the job."""
+    if isinstance(kernel, Map):
+        return len(kernel.store.epilogue.terms) == 1 and kernel.store.epilogue.as_view() is not None
+    return not isinstance(kernel, Update)
 
 
 def _joined(first: Store, load: Load, second: Store) -> Store | None:

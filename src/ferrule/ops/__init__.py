@@ -81,6 +81,7 @@ from ferrule.ops.movement import (
     transpose,
     unsqueeze,
 )
+from ferrule.ops.placement import ConcatAt, Reorg, Requantize, concat_at, reorg, requantize
 from ferrule.ops.products import MatMul, matmul
 from ferrule.ops.quantization import Dequantize, Quantize, dequantize, quantize
 from ferrule.ops.reduction import (
@@ -107,6 +108,7 @@ __all__ = [
     "Broadcast",
     "Cast",
     "Concat",
+    "ConcatAt",
     "Constant",
     "Conv",
     "ConvTranspose",
@@ -120,6 +122,8 @@ __all__ = [
     "Pool",
     "Quantize",
     "Reduce",
+    "Reorg",
+    "Requantize",
     "Reshape",
     "Scatter",
     "Slice",
@@ -147,6 +151,7 @@ __all__ = [
     "ceil",
     "clip",
     "concat",
+    "concat_at",
     "constant",
     "conv",
     "conv_transpose",
@@ -194,6 +199,8 @@ __all__ = [
     "reduce_sum",
     "relu",
     "remainder",
+    "reorg",
+    "requantize",
     "reshape",
     "reshape_to",
     "round",

@@ -16,7 +16,6 @@ from ferrule.backends.cpu.scalar import SHORT_FLOATS, register_type
 from ferrule.ir import Array, DType, Node, Size
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.ir.types import BFLOAT16, FLOAT32, INT32
-from ferrule.llvm.builder import UINT8
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
 from ferrule.lower.views import View, temporary
@@ -54,6 +53,7 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
     weights, device = lowering.constant_array(right), lowering.device
     dtype = register_type(node.output().dtype)
     few_rows = weights is not None and example(rows) <= FEW_ROWS
+    run = right.shape[-2 if isinstance(getattr(node.op, "product", node.op), MatMul) else 1]
     if isinstance(node.op, ByteProduct):
         zero = zeros[0] if not zeros[0].computes else Formula.of(lowering.stored(zeros[0]))
         if weights is None:  # A single weight is written into the code.
@@ -61,24 +61,28 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
         in_bytes = weights.min() >= -128 and weights.max() <= 127
         number = zero.as_number()
         if in_bytes and dot.has_byte_quads(device.target) and (number is not None or not is_padded):
-            padding = (int(number or 0) + 128 * (zero.dtype == INT8)) % 256
-            return Operands(dot.BYTE_QUADS, _unsigned(left), right, weights, _unsigned(zero), padding)
+            arithmetic = dot.byte_arithmetic(device.target, run)
+            padding = int(number or 0) - np.iinfo(zero.dtype).min + np.iinfo(arithmetic.rows).min
+            left, zero = _shifted(left, arithmetic.rows), _shifted(zero, arithmetic.rows)
+            return Operands(arithmetic, left, right, weights, zero, padding)
         left = apply("subtract", INT16, [left.cast(INT16), zero.cast(INT16).broadcast(left.shape)])
-        return Operands(replace(dot.SHORT_PAIRS, panels=INT8 if in_bytes and few_rows else INT16), left, right, weights)
+        arithmetic = replace(dot.short_arithmetic(device.target), panels=INT8 if in_bytes and few_rows else INT16)
+        return Operands(arithmetic, left, right, weights)
     arithmetic = Arithmetic.plain(dtype)
     if weights is not None and dtype == FLOAT32:
         if device.half and may_group and dot.has_bfloat_pairs(device.target):
-            arithmetic = dot.BFLOAT_PAIRS
+            arithmetic = dot.bfloat_arithmetic(device.target, run)
         elif few_rows or (isinstance(node.op, MatMul) and weights.nbytes > LARGE_BYTES):
             arithmetic = replace(arithmetic, panels=lossless_type(weights, device.target.converts_halves))
     return Operands(arithmetic, left.cast(arithmetic.rows), right, weights)
 
 
-def _unsigned(formula: Formula) -> Formula:
-    """Bytes moved up by 128 if they are signed."""
-    if formula.dtype == UINT8:
+def _shifted(formula: Formula, dtype: DType) -> Formula:
+    """Bytes moved by 128 into the range of the other kind of byte, if that is what `dtype` is."""
+    if formula.dtype == dtype:
         return formula
-    return apply("bitwise_xor", UINT8, [formula.cast(UINT8), Formula.filled(formula.shape, 128, UINT8)])
+    top_bit = Formula.filled(formula.shape, -128 if dtype == INT8 else 128, dtype)
+    return apply("bitwise_xor", dtype, [formula.cast(dtype), top_bit])
 
 
 def lossless_type(weights: Array, may_use_float16: bool) -> DType:

@@ -14,7 +14,7 @@ import numpy as np
 from ferrule.ir import DType
 from ferrule.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32
 from ferrule.llvm import maths
-from ferrule.llvm.builder import UINT8, Value, mangled
+from ferrule.llvm.builder import UINT8, Value, mangled, type_name
 
 UINT16: DType = np.dtype(np.uint16)
 UINT32: DType = np.dtype(np.uint32)
@@ -49,6 +49,8 @@ def to_memory(x: Value, dtype: DType) -> Value:
     if dtype not in SHORT_FLOATS:
         return x.to(memory_type(dtype))
     f, bits = x.f, x.view(UINT32)
+    if dtype == BFLOAT16 and f.target.is_arm and f.target.has("bf16"):
+        return f.emit(BFLOAT16, x.lanes, f"fptrunc {x} to {type_name(BFLOAT16, x.lanes)}").view(UINT16)
     if dtype == BFLOAT16:
         return f.select(x.differs(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(UINT16)
     if x.f.target.converts_halves:

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.cpu import scalar
-from ferrule.ir import DType
-from ferrule.ir.types import BFLOAT16, FLOAT32, INT32
+from ferrule.ir import DType, Size
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, INT64
 from ferrule.llvm.builder import UINT8, Pointer, Value
 from ferrule.llvm.target import Target
 
@@ -27,6 +27,8 @@ class Arithmetic:
     One step of a product covers `group` of its depth. Rows that are narrower than the sums are taken 32 bits at a
     time, and panels are interleaved to match. If `block` is set, a step is that many codes of `bits` bits with one
     scale: the panel's bytes hold a float32 scale for each column, a zero point for each, then 32-bit words of codes.
+
+    `taken` is set where a step takes another count of a row's numbers than fill 32 bits, as some of NEON's do.
     """
 
     sums: DType
@@ -34,6 +36,7 @@ class Arithmetic:
     panels: DType
     block: int = 0
     bits: int = 0
+    taken: int = 0
 
     @staticmethod
     def plain(dtype: DType) -> Arithmetic:
@@ -41,7 +44,12 @@ class Arithmetic:
 
     @property
     def group(self) -> int:
-        return self.block or self.sums.itemsize // self.rows.itemsize
+        return self.block or self.taken or self.sums.itemsize // self.rows.itemsize
+
+    @property
+    def pairs_rows(self) -> bool:
+        """Whether one instruction multiplies 64 bits of two rows by 64 bits of two columns, for four sums."""
+        return self.taken * self.rows.itemsize == 8
 
     @property
     def column_step(self) -> int:
@@ -55,13 +63,19 @@ class Arithmetic:
 
     def load_row(self, place: Pointer, lanes: int) -> Value:
         """32 bits of a row, or one wider number, in every lane."""
-        if self.rows == self.sums:
-            return place.f.spread(place.load(), lanes)
-        return place.f.spread(place.load(self.group).view(INT32), lanes)
+        return place.f.spread(self.load_steps(place, 1), lanes)
+
+    def load_steps(self, place: Pointer, count: int) -> Value:
+        """Neighbouring steps of a row, one in each lane."""
+        if self.block or self.group == 1:
+            return place.load(count)
+        return place.load(count * self.group).view(INT64 if self.pairs_rows else INT32)
 
     def read_step(self, panel: Pointer, width: int, lanes: int, vectors: int, use: UseOfColumns) -> None:
         """Call `use(offset along the rows, vectors of columns)` for each part of the step at `panel`."""
         f, starts = panel.f, range(0, vectors * lanes, lanes)
+        if self.pairs_rows:
+            return use(0, [self._load(panel + start * self.group, 2) for start in range(0, vectors * lanes, 2)])
         if not self.block:
             return use(0, [self._load(panel + start * self.group, lanes) for start in starts])
         scales = [(panel.of(FLOAT32) + start).load(lanes) for start in starts]
@@ -85,7 +99,12 @@ class Arithmetic:
         if self.rows == self.sums:
             return f.multiply_add(row, panel, total)
         result, bits = (self.sums, total.lanes), 32 * total.lanes
+        if self.group == 1:  # LLVM joins this and the sum into `smlal`.
+            return total + f.call("llvm.aarch64.neon.smull.v4i32", result, panel.to(INT16), row)
         a, b = row.view(self.rows), panel.view(INT8 if self.rows == UINT8 else self.rows)
+        if target.is_arm and not target.emulated:
+            # The dot products can take their last operand from a lane, so that is the row.
+            return f.call(f"llvm.aarch64.neon.{_NEON[self]}", result, total, *((a, b) if self.pairs_rows else (b, a)))
         if target.is_x86 and not target.emulated:
             if self.rows == UINT8:
                 return f.call(f"llvm.x86.avx512.vpdpbusd.{bits}", result, total, a, b)
@@ -105,13 +124,49 @@ class Arithmetic:
 BYTE_QUADS = Arithmetic(INT32, UINT8, INT8)
 SHORT_PAIRS = Arithmetic(INT32, INT16, INT16)
 BFLOAT_PAIRS = Arithmetic(FLOAT32, BFLOAT16, BFLOAT16)
+SINGLE_SHORTS = Arithmetic(INT32, INT16, INT16, taken=1)
+SIGNED_QUADS = Arithmetic(INT32, INT8, INT8)
+SIGNED_OCTETS = Arithmetic(INT32, INT8, INT8, taken=8)
+BFLOAT_QUADS = Arithmetic(FLOAT32, BFLOAT16, BFLOAT16, taken=4)
+
+_NEON = {
+    SIGNED_QUADS: "sdot.v4i32.v16i8",
+    SIGNED_OCTETS: "smmla.v4i32.v16i8",
+    BFLOAT_PAIRS: "bfdot.v4f32.v8bf16",
+    BFLOAT_QUADS: "bfmmla",
+}
 
 
 def has_byte_quads(target: Target) -> bool:
     if target.emulated:
         return target.vector_bytes == 64
+    if target.is_arm:
+        return target.has("dotprod")
     return target.has("avx512vnni") if target.vector_bytes == 64 else target.has("avxvnni")
 
 
 def has_bfloat_pairs(target: Target) -> bool:
+    if _is_neon(target):
+        return target.has("bf16")
     return target.vector_bytes == 64 and (target.emulated or target.has("avx512bf16"))
+
+
+def _is_neon(target: Target) -> bool:
+    return target.is_arm and not target.emulated
+
+
+# `run` is how many numbers of a row lie side by side. The wider forms are for runs that they need not pad.
+
+
+def byte_arithmetic(target: Target, run: Size) -> Arithmetic:
+    if not _is_neon(target):
+        return BYTE_QUADS
+    return SIGNED_OCTETS if target.has("i8mm") and run % 8 == 0 else SIGNED_QUADS
+
+
+def bfloat_arithmetic(target: Target, run: Size) -> Arithmetic:
+    return BFLOAT_QUADS if _is_neon(target) and run % 4 == 0 else BFLOAT_PAIRS
+
+
+def short_arithmetic(target: Target) -> Arithmetic:
+    return SINGLE_SHORTS if _is_neon(target) else SHORT_PAIRS

@@ -7,6 +7,7 @@ table of pointers, so the same code reads a matrix, the pixels under a window, o
 from __future__ import annotations
 
 import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
@@ -57,13 +58,22 @@ class Tile:
         return replace(self, fetches=next(count for count in (1, 2, 4, 6) if count * tiles >= lines or count == 6))
 
 
+def _shapes(target: Target, arithmetic: Arithmetic) -> list[tuple[int, int]]:
+    """Rows and vectors that fit the registers, the best first."""
+    if arithmetic.pairs_rows:
+        return [(4, 4), (4, 3), (6, 2), (8, 1)]
+    if target.multiplies_by_lane:  # Each row holds a register of its next steps.
+        return [(5, 4), (6, 3), (8, 2), (8, 1)]
+    if target.registers >= 32:
+        return [(6, 4), (8, 3), (8, 2), (8, 1)]
+    # Grouped products need a register of their own, which 4 by 3 does not leave.
+    return [(6, 2), (8, 1)] if arithmetic.group > 1 else [(6, 2), (4, 3), (8, 1)]
+
+
 def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size, most_vectors: int = 4) -> Tile:
     """The shape that wastes least on this many columns."""
     lanes = target.lanes(arithmetic.sums.itemsize)
-    shapes = [(6, 4), (8, 3), (8, 2), (8, 1)] if target.registers >= 32 else [(6, 2), (4, 3), (8, 1)]
-    shapes = [(rows, vectors) for rows, vectors in shapes if vectors <= most_vectors]
-    if arithmetic.group > 1 and (4, 3) in shapes:
-        shapes.remove((4, 3))  # It leaves no register for the products.
+    shapes = [(rows, vectors) for rows, vectors in _shapes(target, arithmetic) if vectors <= most_vectors]
 
     def cycles(shape: tuple[int, int]) -> float:
         rows, vectors = shape
@@ -75,6 +85,31 @@ def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size, most_vect
     return Tile(arithmetic, rows, vectors, lanes, arithmetic.group, vectors * lanes * arithmetic.column_step)
 
 
+def _row_readers(tile: Tile, rows: list[Pointer], count: int) -> Iterator[Callable[[Any], Iterable[Value]]]:
+    """For each of `count` steps, a function from an offset within the step to the rows' factors."""
+    arithmetic, target = tile.arithmetic, rows[0].f.target
+    together = min(count, 2 if arithmetic.pairs_rows else tile.lanes)
+    is_dense = tile.row_step == arithmetic.group and not arithmetic.block
+    if not arithmetic.pairs_rows and not (target.multiplies_by_lane and is_dense and together > 1):
+        for index in range(count):
+            places = [row + index * tile.row_step for row in rows]
+            yield partial(_read_rows, tile, places)
+        return
+    for first in range(0, count, together):
+        steps = [arithmetic.load_steps(row + first * tile.row_step, together) for row in rows]
+        for lane in range(together):
+            if arithmetic.pairs_rows:  # An odd last row is paired with itself.
+                pairs = zip(steps[::2], [*steps[1::2], steps[-1]], strict=False)
+                factors = [a.f.vector([a.lane(lane), b.lane(lane)]) for a, b in pairs]
+            else:
+                factors = [step.pick([lane] * tile.lanes) for step in steps]
+            yield partial(lambda known, _: known, factors)
+
+
+def _read_rows(tile: Tile, places: list[Pointer], offset: Any) -> Iterator[Value]:
+    return (tile.arithmetic.load_row(place + offset, tile.lanes) for place in places)
+
+
 @cache
 def tile_function(tile: Tile, width: int, target: Target) -> str:
     """The first `tile.vectors` of a panel that is `width` wide. `Tiles.multiply` describes the arguments."""
@@ -83,23 +118,24 @@ def tile_function(tile: Tile, width: int, target: Target) -> str:
     step, unroll = tile.panel_step or given_step, 1 if arithmetic.block else UNROLL
     copies = min(ceil_divide(SUMS_IN_FLIGHT, tile.rows * tile.vectors), UNROLL)
     zero = f.constant(0, arithmetic.sums, tile.lanes)
-    sums = [[[f.variable(zero) for _ in range(tile.vectors)] for _ in range(tile.rows)] for _ in range(copies)]
+    # A register of sums is part of one row, or two columns of two rows.
+    tall, wide = (ceil_divide(tile.rows, 2), 2 * tile.vectors) if arithmetic.pairs_rows else (tile.rows, tile.vectors)
+    sums = [[[f.variable(zero) for _ in range(wide)] for _ in range(tall)] for _ in range(copies)]
     panel, ahead, turns = f.variable(first), f.variable(first_ahead), itertools.cycle(sums)
 
-    def accumulate(rows: list[Pointer], offset: Any, columns: list[Value]) -> None:
-        for row, totals in zip(rows, next(turns), strict=True):
-            value = arithmetic.load_row(row + offset, tile.lanes)
+    def accumulate(factors: Callable[[Any], Iterable[Value]], offset: Any, columns: list[Value]) -> None:
+        for value, totals in zip(factors(offset), next(turns), strict=True):
             for total, column in zip(totals, columns, strict=True):
                 total.value = arithmetic.multiply_add(value, column, total.value)
 
     def take_steps(rows: list[Pointer], start: Any, count: int, fetches: int) -> None:
         columns = f.pointer(panel.value, memory_type(arithmetic.panels))
-        for index in range(count):
+        readers = _row_readers(tile, [row + start * tile.row_step for row in rows], count)
+        for index, factors in enumerate(readers):
             for _ in range(index, fetches, count):
                 f.pointer(ahead.value, UINT8).prefetch(locality=2)
                 ahead.value += pace
-            places = [row + start * tile.row_step + index * tile.row_step for row in rows]
-            arithmetic.read_step(columns + index * step, width, tile.lanes, tile.vectors, partial(accumulate, places))
+            arithmetic.read_step(columns + index * step, width, tile.lanes, tile.vectors, partial(accumulate, factors))
         panel.value = (columns + count * step).address()
 
     with f.loop(0, taps) as tap:
@@ -115,11 +151,16 @@ def tile_function(tile: Tile, width: int, target: Target) -> str:
             with f.loop(whole, depth) as start:
                 take_steps(rows, start, 1, 0)
 
+    for copy, row, j in itertools.product(sums[1:], range(tall), range(wide)):
+        sums[0][row][j].value += copy[row][j].value
     places = {}
     for row, j in itertools.product(range(tile.rows), range(tile.vectors)):
-        for copy in sums[1:]:
-            sums[0][row][j].value += copy[row][j].value
-        places[sums[0][row][j]] = f.pointer(results, arithmetic.sums) + row * stride + j * tile.lanes
+        if arithmetic.pairs_rows:
+            left, right = (total.value for total in sums[0][row // 2][2 * j : 2 * j + 2])
+            total = f.variable(left.pick([2 * (row % 2) + lane for lane in (0, 1, 4, 5)], right))
+        else:
+            total = sums[0][row][j]
+        places[total] = f.pointer(results, arithmetic.sums) + row * stride + j * tile.lanes
     with f.when(adds.differs(0)):
         for total, place in places.items():
             total.value += place.load(tile.lanes)

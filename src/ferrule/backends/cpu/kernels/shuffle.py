@@ -1,0 +1,171 @@
+"""A copy between two layouts, in whole vectors.
+
+A *patch* is some steps of one long axis with all of a few short axes. It is chosen so that it lies in long runs on
+both sides: its runs are loaded, shuffled in registers into the runs of the other side, and stored. So pixels with
+three channels, or every other column, move as quickly as rows do. Elements are only bits here.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ferrule.backends.cpu.emitter import Emitter
+from ferrule.ir import Shape, Size
+from ferrule.ir.sizes import example, product
+from ferrule.llvm.builder import Pointer, Value
+from ferrule.lower.views import View
+
+# Limits on a patch, which is unrolled.
+MAX_VECTORS = 16
+MAX_SHUFFLES = 256
+# The most bytes of the destination's fastest axes that are taken whole.
+SHORT_BYTES = 128
+
+# A place in memory: the position along the patch's axes whose strides are open, and a fixed offset.
+Place = tuple[tuple[int, ...], int]
+
+
+@dataclass(frozen=True)
+class Patch:
+    """`steps` of the axis `long`, and all of the axes `short`."""
+
+    source: View
+    destination: View
+    long: int
+    short: tuple[int, ...]
+    steps: int
+    lanes: int
+
+    @property
+    def axes(self) -> tuple[int, ...]:
+        return (self.long, *self.short)
+
+    @property
+    def elements_in_a_step(self) -> int:
+        return math.prod(example(self.source.shape[axis]) for axis in self.short)
+
+    def _places(self, view: View) -> list[Place]:
+        places: list[Place] = [((), 0)]
+        for axis in self.axes:
+            stride, count = view.strides[axis], self.steps if axis == self.long else example(view.shape[axis])
+            places = [
+                (key, offset + index * stride) if isinstance(stride, int) else ((*key, index), offset)
+                for key, offset in places
+                for index in range(count)
+            ]
+        return places
+
+    @cached_property
+    def moves(self) -> tuple[list[list[Place]], list[tuple[Place, list[tuple[int, int]]]]]:
+        """The vectors to load; and each vector to store, with the load and the lane that its elements come from."""
+        sources = dict(zip(self._places(self.destination), self._places(self.source), strict=True))
+        loads = _vectors(sorted(set(sources.values())), self.lanes)
+        homes = {place: (number, lane) for number, load in enumerate(loads) for lane, place in enumerate(load)}
+        stores = _vectors(sorted(sources), self.lanes)
+        return loads, [(store[0], [homes[sources[place]] for place in store]) for store in stores]
+
+    @property
+    def shuffles(self) -> int:
+        loads, stores = self.moves
+        return sum(
+            0 if _is_whole(origins, len(loads[origins[0][0]])) else max(len({number for number, _ in origins}) - 1, 1)
+            for _, origins in stores
+        )
+
+    @property
+    def cost(self) -> int:
+        """Rough instructions. A vector whose length is not a power of two is moved in several parts."""
+        loads, stores = self.moves
+        lengths = [*map(len, loads), *(len(origins) for _, origins in stores)]
+        return 2 + self.shuffles + sum(2 * length.bit_count() - 1 for length in lengths)
+
+    def emit(self, k: Emitter, position: Sequence[Any]) -> None:
+        def at(view: View, start: Pointer, place: Place) -> Pointer:
+            open_strides = tuple(view.strides[axis] for axis in self.axes if not isinstance(view.strides[axis], int))
+            return start + k.offset(place[0], open_strides) + place[1]
+
+        loads, stores = self.moves
+        source, destination = k.at(self.source, position), k.at(self.destination, position)
+        vectors = [at(self.source, source, load[0]).load(len(load)) for load in loads]
+        for place, origins in stores:
+            at(self.destination, destination, place).store(_shuffled(vectors, origins))
+
+
+def _vectors(places: Sequence[Place], lanes: int) -> list[list[Place]]:
+    vectors: list[list[Place]] = []
+    for key, offset in places:
+        if not vectors or len(vectors[-1]) == lanes or vectors[-1][-1] != (key, offset - 1):
+            vectors.append([])
+        vectors[-1].append((key, offset))
+    return vectors
+
+
+def _is_whole(origins: Sequence[tuple[int, int]], lanes: int) -> bool:
+    return list(origins) == [(origins[0][0], lane) for lane in range(lanes)]
+
+
+def _shuffled(vectors: Sequence[Value], origins: Sequence[tuple[int, int]]) -> Value:
+    numbers = sorted({number for number, _ in origins})
+    if _is_whole(origins, vectors[numbers[0]].lanes):
+        return vectors[numbers[0]]
+    width = max(2, len(origins), *(vectors[number].lanes for number in numbers))
+
+    def widened(vector: Value) -> Value:
+        if vector.lanes in (1, width):
+            return vector.f.spread(vector, width)
+        return vector.pick([lane if lane < vector.lanes else None for lane in range(width)])
+
+    # Each part is a vector, and the lane in which it holds each element of the result that it has.
+    parts = [
+        (widened(vectors[number]), {index: lane for index, (home, lane) in enumerate(origins) if home == number})
+        for number in numbers
+    ]
+    while len(parts) > 1:
+        (first, in_first), (second, in_second), *parts = parts
+        lanes = in_first | {index: width + lane for index, lane in in_second.items()}
+        parts.append(
+            (first.pick([lanes.get(index) for index in range(width)], second), {index: index for index in lanes})
+        )
+    result, lanes = parts[0]
+    return result.pick([lanes[index] for index in range(len(origins))])
+
+
+def _is_short(size: Size, most: int) -> bool:
+    return isinstance(size, int) and size <= most
+
+
+def _candidates(source: View, destination: View, lanes: int) -> Iterator[Patch]:
+    shape: Shape = source.shape
+    for long in reversed(range(len(shape))):
+        inner = range(long + 1, len(shape))
+        if not _is_short(product(shape[long + 1 :]), SHORT_BYTES // source.dtype.itemsize):
+            return
+        # Axes that lie within one step of the long axis in the source fill the gaps that it would leave there.
+        reach = abs(example(source.strides[long]))
+        between = [axis for axis in range(long) if 0 < abs(example(source.strides[axis])) < reach]
+        if not all(_is_short(shape[axis], MAX_VECTORS * lanes) for axis in between):
+            continue
+        most = size if isinstance(size := shape[long], int) else 2 * lanes
+        for steps in {min(1 << power, most) for power in range(lanes.bit_length() + 1)}:
+            patch = Patch(source, destination, long, (*between, *inner), steps, lanes)
+            if lanes // 4 <= steps * patch.elements_in_a_step <= MAX_VECTORS * lanes:
+                yield patch
+
+
+def choose_patch(source: View, destination: View, vector_bytes: int) -> Patch | None:
+    """For views whose axes are in the destination's order. None if no patch beats moving single elements."""
+    patches = [
+        patch
+        for patch in _candidates(source, destination, vector_bytes // source.dtype.itemsize)
+        if patch.shuffles <= MAX_SHUFFLES
+    ]
+
+    def cost_of_an_element(patch: Patch) -> float:
+        return patch.cost / (patch.steps * patch.elements_in_a_step)
+
+    best = min(patches, key=cost_of_an_element, default=None)
+    return best if best is not None and cost_of_an_element(best) < 2 else None
