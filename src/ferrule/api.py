@@ -8,22 +8,79 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ferrule.compiler.model_cache import load_through_cache, source_of
+from ferrule.compiler.model_cache import graph_in_file, load_through_cache, source_of
 from ferrule.compiler.program import Options, Program, Shapes, with_outputs
 from ferrule.compiler.state import StatefulProgram, with_state
-from ferrule.errors import GraphError
+from ferrule.errors import GraphError, ModelError
+from ferrule.formats.detection import format_for, format_of, head_of, is_ferrule
 from ferrule.ir import Graph
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Graph:
-    """Read an ONNX model from a file or from its bytes."""
-    return load_through_cache(source, _read_onnx)
+    """Read a model from a file or from its bytes: .ferrule, SameDiff, or ONNX in any form, told apart by content."""
+    if is_ferrule(head_of(source)):
+        return _open_native(source)
+    return load_through_cache(source, _read)
 
 
-def _read_onnx(source: Any, data_files: list[tuple[Path, Path]]) -> Graph:
-    from ferrule.formats.onnx import load_onnx  # Here, since a model that is in the cache needs no importer.
+# Each format is imported when it is needed, since a model that is in the cache needs none.
+
+
+def _open_native(source: Any) -> Graph:
+    from ferrule.formats.native import open_native
+
+    return graph_in_file(open_native(source))
+
+
+def _read(source: Any, data_files: list[tuple[Path, Path]]) -> Graph:
+    match format_of(source):
+        case "ferrule":
+            return _open_native(source)
+        case "samediff":
+            from ferrule.formats.samediff import load_samediff
+
+            return load_samediff(source)
+        case "onnx text":
+            from ferrule.formats.onnx.text_forms import load_onnx_text
+
+            return load_onnx_text(source, data_files)
+        case "safetensors":
+            raise ModelError(
+                f"{source if isinstance(source, str | os.PathLike) else 'the buffer'} is a safetensors file, which "
+                "holds weights and no graph; put them into a model with `ferrule convert MODEL NEW --weights FILE`"
+            )
+    from ferrule.formats.onnx import load_onnx
 
     return load_onnx(source, data_files)
+
+
+def save(graph: Graph, path: str | os.PathLike[str]) -> None:
+    """Write a model in the format that the suffix names: .ferrule, .onnx or .fb (SameDiff).
+
+    .json, .textproto and .onnxtxt are ONNX's text forms, and .safetensors takes the weights alone. A file that is there
+    already stays whole until the new one is.
+    """
+    if not isinstance(graph, Graph):
+        raise GraphError(f"save takes a Graph and then a path, not {type(graph).__name__}")
+    if not isinstance(path, str | os.PathLike):
+        raise GraphError(f"save takes the path of a file, not {type(path).__name__}")
+    match format_for(path):
+        case "ferrule":
+            from ferrule.formats.native import save_native
+
+            save_native(graph, path)
+        case "samediff":
+            from ferrule.formats.samediff import save_samediff
+
+            save_samediff(graph, path)
+        case "safetensors":
+            from ferrule.formats.safetensors import save_weights
+
+            save_weights(graph, path)
+        case _:
+            from ferrule.formats.onnx.export import save_onnx
+
+            save_onnx(graph, path)
 
 
 def compile(

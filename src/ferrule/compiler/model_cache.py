@@ -2,7 +2,7 @@
 
 Loading one again reads only a summary. Its graph is opened when somebody looks at it or a variant has to be compiled,
 and let go of afterwards, so that weights are held once: packed. The graph comes from a copy in the cache, because the
-user's file may have been replaced by then.
+user's file may have been replaced by then. A .ferrule file needs no copy: its mapping outlives a replacement.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from functools import cache, partial
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
@@ -30,11 +30,17 @@ from ferrule.compiler.source import Change, Source
 from ferrule.errors import ModelError
 from ferrule.ir import Graph, Parameter
 
+if TYPE_CHECKING:
+    from ferrule.formats.native.reader import File
+
 # A smaller model is quick to compile anyway.
 LEAST_BYTES = 1 << 20
+# Up to this size the weights of a .ferrule file are checked by `load`, and not only when they are first needed.
+MOST_BYTES_CHECKED_AT_ONCE = 64 << 20
 _ALIGNMENT = 64
 # File times come from a clock that ticks this seldom, in nanoseconds.
 _CLOCK_TICK = 20_000_000
+_CANNOT_PICKLE = (pickle.PicklingError, AttributeError, TypeError, RecursionError)
 
 # Reads a model, and adds to the list each other file that it read, as it was named and as that name resolved.
 Reader = Callable[[Any, list[tuple[Path, Path]]], Graph]
@@ -66,7 +72,7 @@ class _Entry:
 
 
 class CachedSource(Source):
-    def __init__(self, key: str, summary: _Summary, build: Callable[[], Graph], at_hand: Graph | None) -> None:
+    def __init__(self, key: str | None, summary: _Summary, build: Callable[[], Graph], at_hand: Graph | None) -> None:
         self.key, self.summary, self.build = key, summary, build
         self.at_hand = [] if at_hand is None else [at_hand]
         self.inputs = {op.label: op() for op in summary.parameters}
@@ -82,7 +88,9 @@ class CachedSource(Source):
         self.at_hand.clear()
 
     def derived(self, description: str, change: Change) -> Source:
-        key, at_hand = digest(str(self.key), description), None
+        if self.key is None:
+            return Source(change(self.open()))
+        key, at_hand = digest(self.key, description), None
         if (stored := read(MODELS, key)) is None:
             at_hand = change(self.open())
             write(MODELS, key, stored := pickle.dumps(_Summary.of(at_hand)))
@@ -126,6 +134,17 @@ def inputs_of(graph: Graph) -> Graph:
     return Graph(source_of(graph).inputs.values(), {}) if _is_untouched(graph) else graph
 
 
+def graph_in_file(file: File) -> Graph:
+    """The graph of a .ferrule file. Its digest covers the weights too, so it can name the plans."""
+    size = len(file.header) + len(file.weights)
+    if size < LEAST_BYTES:
+        return file.graph()
+    if size <= MOST_BYTES_CHECKED_AT_ONCE:
+        file.check_weights()
+    key = digest(_generator_digest(), file.digest) if size <= capacity(MODELS) // 3 else None
+    return CachedGraph(CachedSource(key, _Summary(**vars(file.outline())), file.graph, None))
+
+
 def load_through_cache(model: Any, reader: Reader) -> Graph:
     if isinstance(model, str | os.PathLike):
         place: Any = Path(model).absolute()
@@ -144,7 +163,7 @@ def load_through_cache(model: Any, reader: Reader) -> Graph:
     start, others = time.time_ns() - _CLOCK_TICK, list[tuple[Path, Path]]()
     graph = reader(model, others)
     key = with_companions if others else alone
-    with suppress(OSError):
+    with suppress(OSError, *_CANNOT_PICKLE):
         size = sum(_size(each) for each in (place, *(resolved for _, resolved in others)))
         if not LEAST_BYTES <= size <= capacity(MODELS) // 3 or _content_digest(place) != content:
             return graph

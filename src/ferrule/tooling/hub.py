@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.errors import MissingFileError, ModelError, UnsupportedError
+from ferrule.formats.detection import format_of
 
 PREFIX = "hf:"
 
@@ -43,6 +44,8 @@ def _download(repository: str, file: str) -> Path:
 
 
 def _external_files(path: Path) -> set[str]:
+    if format_of(path) != "onnx":
+        return set()
     import onnx
     from google.protobuf.message import DecodeError
 
