@@ -3,6 +3,9 @@
 import numpy as np
 from as_a_user import floats, model_bytes
 
+# NumPy would import this on first use, and a child forked in the middle of an import waits for it for ever.
+from numpy.testing import assert_allclose
+
 from ferrule import ort
 
 WIDTH = 256
@@ -20,7 +23,7 @@ def open_session(threads=2):
 
 
 def assert_right(y, x):
-    np.testing.assert_allclose(y, np.tanh(x @ WEIGHTS) @ WEIGHTS, atol=1e-4)
+    assert_allclose(y, np.tanh(x @ WEIGHTS) @ WEIGHTS, atol=1e-4)
 
 
 def serve(session, seed=0, rows=256):
