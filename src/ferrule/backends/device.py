@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from ferrule.ir import Array, Graph, Node
+from ferrule.ir import Array, DType, Graph, Node
 from ferrule.ir.sizes import Size, Symbol
 
 _lock = threading.RLock()
@@ -45,11 +46,50 @@ class Work:
 Trace = list[tuple[Work, float, float]]
 
 
+class DeviceArray(ABC):
+    """A row-major tensor in a device's own memory. The work that fills it may still be waiting in a queue."""
+
+    shape: tuple[int, ...]
+    dtype: DType
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raise the error, if any, of the work that made it. Waits only for work that can fail."""
+
+    @abstractmethod
+    def numpy(self) -> Array:
+        """Wait, check, and copy it to main memory."""
+
+    @abstractmethod
+    def exported(self) -> Any:
+        """The same memory, as an array of the library that the device's users know."""
+
+    @abstractmethod
+    def write_part(self, axis: int, start: int, part: Array | DeviceArray) -> None:
+        """Overwrite the entries from `start` on along one axis."""
+
+
+def on_host(value: Any) -> Any:
+    return value.numpy() if isinstance(value, DeviceArray) else value
+
+
+class OwnMemory(ABC):
+    """A device whose calls also take `DeviceArray`s, and return them without waiting."""
+
+    @abstractmethod
+    def upload(self, value: Array | DeviceArray) -> DeviceArray:
+        """`value` on this device."""
+
+    @abstractmethod
+    def adopt(self, name: str, value: Any) -> DeviceArray | None:
+        """The feed for an input, if it is a user's array that is already on the device."""
+
+
 class Call(Protocol):
-    def __call__(self, inputs: Sequence[Array]) -> list[Array]:
+    def __call__(self, inputs: Sequence[Array]) -> list[Any]:
         """Takes row-major, aligned arrays of exactly the graph's input types, and returns new arrays."""
 
-    def timed(self, inputs: Sequence[Array], trace: Trace) -> list[Array]:
+    def timed(self, inputs: Sequence[Array], trace: Trace) -> list[Any]:
         """The same, adding each step to `trace`."""
 
 

@@ -1,0 +1,1 @@
+"""What all GPU devices share: rules, kernel templates, the table of launches and the run loop."""

@@ -1,0 +1,79 @@
+"""A GPU's part of the pipeline, over any driver."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from typing import Any
+
+from ferrule.backends.cpu.quantized import integer_product, quantized_product
+from ferrule.backends.cpu.requantize import requantize_in_one_step
+from ferrule.backends.cpu.scalar import NATIVE_TYPES
+from ferrule.backends.device import DeviceArray, OwnMemory
+from ferrule.backends.gpu.arrays import GpuArray
+from ferrule.backends.gpu.codegen import TEMPLATES, Generator
+from ferrule.backends.gpu.driver import Driver, GroupTooLarge
+from ferrule.backends.gpu.executable import GpuExecutable, Machine
+from ferrule.backends.gpu.rules import RULES
+from ferrule.backends.gpu.table import LaunchTable, write_table
+from ferrule.backends.gpu.tuning import Tuning, usual_results
+from ferrule.cache import digest
+from ferrule.errors import UnsupportedError
+from ferrule.ir import Array, Graph, Node
+from ferrule.ir.types import FLOAT64
+from ferrule.lower.lowering import lower
+from ferrule.passes import decompose, optimize
+from ferrule.passes.folding import folding
+from ferrule.rewrite import rewrite
+
+
+class Gpu(OwnMemory):
+    """A device may add kernels of its own to `rules` and `templates`."""
+
+    def __init__(self, driver: Driver, half: bool) -> None:
+        self.driver, self.half, self.target = driver, half, driver.target
+        self.rules, self.templates = dict(RULES), dict(TEMPLATES)
+        self.machine = Machine(driver, os.environ.get("FERRULE_GUARD") == "1")
+        self.tuning = Tuning(usual_results().get(driver.name, {}))
+        self.identity = repr((driver.name, self.target, half, digest(repr(sorted(self.tuning.chosen.items())))))
+
+    def supports(self, node: Node) -> bool:
+        return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
+
+    def problem(self, node: Node) -> str | None:
+        """Why a node that `supports` accepts still cannot be built for this device."""
+        if self.target.has_float64 or all(value.type.dtype != FLOAT64 for value in (*node.sources, *node.outputs)):
+            return None
+        return f"it uses float64, which {self.target.processor} lacks (cl_khr_fp64); use float32 or the cpu device"
+
+    def build(self, graph: Graph) -> GpuExecutable:
+        optimize(graph)
+        rewrite(
+            graph,
+            [integer_product, quantized_product(lambda _: False), folding(lambda _: True), requantize_in_one_step],
+        )
+        decompose(graph, keep=lambda node: type(node.op) in self.rules)
+        for node in graph.nodes():
+            if node.sources and (problem := self.problem(node)):
+                raise UnsupportedError(f"{node}: {problem}")
+        while True:
+            generator = Generator(self.target, self.driver.builder, self.templates, self.tuning)
+            try:
+                return self.executable(write_table(lower(graph, self.rules, self), generator))
+            except GroupTooLarge as error:
+                self.target = replace(self.target, max_group=error.limit)
+
+    def executable(self, table: LaunchTable) -> GpuExecutable:
+        return GpuExecutable(table, self.machine)
+
+    def restore(self, saved: LaunchTable) -> GpuExecutable:
+        executable = self.executable(saved)
+        saved.constants = []  # They are on the device now, and a restored plan is never saved again.
+        return executable
+
+    def upload(self, value: Array | DeviceArray) -> GpuArray:
+        return GpuArray.of(self.driver, value)
+
+    def adopt(self, name: str, value: Any) -> GpuArray | None:
+        content = self.driver.adopt(name, value)
+        return None if content is None else GpuArray(self.driver, *content)

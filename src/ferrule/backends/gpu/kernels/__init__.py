@@ -1,0 +1,1 @@
+"""Kernel templates. Each is written once against `GpuBuilder`, and every printer serves it."""

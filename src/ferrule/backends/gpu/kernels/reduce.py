@@ -1,0 +1,123 @@
+"""Reductions, softmax and norms. On a GPU a group shares each long row, and joins its parts in local memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.backends.cpu import scalar
+from ferrule.backends.cpu.emitter import Row, Writer, regroup
+from ferrule.backends.cpu.kernels import reduce
+from ferrule.backends.gpu.emitter import GpuEmitter
+from ferrule.ir import DType, Shape, Size
+from ferrule.ir.sizes import example, product
+from ferrule.llvm import maths
+from ferrule.llvm.builder import Index, Value
+from ferrule.lower.formula import Formula, Site
+from ferrule.lower.steps import leaves
+from ferrule.lower.views import coalesced
+from ferrule.ops.reduction import neutral
+
+# A shorter row is not worth a group's barriers.
+LEAST_SHARED = 32
+# This many results fill a device with one work-item each.
+MANY_RESULTS = 8192
+
+
+@dataclass(frozen=True)
+class Team:
+    """The work-items that share `count` elements, and this one's number among them."""
+
+    k: GpuEmitter
+    size: int
+    member: Index
+    count: Any
+
+    def fold(self, combine: str, dtype: DType, term: Callable[[Any], Value]) -> Value:
+        """Every member gets the result."""
+        f = self.k.f
+        nothing, step = f.constant(neutral(combine, dtype), dtype), self.size * reduce.BLOCK
+        total = f.variable(nothing)
+        with f.loop(0, self.count, step) as block:
+            part = f.variable(nothing)
+            with f.loop(block + self.member, f.least(block + step, self.count), self.size) as index:
+                part.value = scalar.compute(combine, part.value, term(index))
+            total.value = scalar.compute(combine, total.value, part.value)
+        if self.size == 1:
+            return total.value
+        parts, half = f.local_array(dtype, self.size), self.size
+        parts[self.member] = total.value
+        f.barrier()
+        while half := half // 2:
+            with f.when(self.member < half):
+                parts[self.member] = scalar.compute(combine, parts[self.member], parts[self.member + half])
+            f.barrier()
+        return parts[0]
+
+    def mean(self, dtype: DType, term: Callable[[Any], Value]) -> Value:
+        return self.fold("add", dtype, term) / self.k.f.value(self.count).to(dtype)
+
+
+@contextmanager
+def _teams(k: GpuEmitter, rows: Shape, count: Size, source: Formula, share: bool) -> Iterator[tuple[list[Any], Team]]:
+    # A work-item that meets a bad index stops, and the others would wait for it at a barrier.
+    may_stop = any(isinstance(leaf, Site) for leaf in leaves(source))
+    if share and not may_stop and example(count) >= LEAST_SHARED:
+        size = min(k.f.group, 1 << (example(count) // 2).bit_length())
+        yield k.each_group(rows, size), Team(k, size, k.f.local_id(), k.size(count))
+    else:
+        with k.each_unit(rows) as position:
+            yield position, Team(k, 1, 0, k.size(count))
+
+
+def emit_reduction(kernel: reduce.Reduction, k: GpuEmitter) -> None:
+    if k.target.is_processor:
+        reduce.emit_reduction(kernel, k)
+        return
+    source, kept = kernel.source, kernel.store.view.shape
+    rank, loads = len(kept), source.loads
+    reduced, merged = coalesced(source.shape[rank:], [load.strides[rank:] for load in loads])
+    source = source.with_strides(
+        (*kept, *reduced), (load.strides[:rank] + more for load, more in zip(loads, merged, strict=True))
+    )
+    share = kernel.reduced_innermost or example(product(kept)) < MANY_RESULTS
+    with _teams(k, kept, product(reduced), source, share) as (position, team):
+
+        def term(index: Any) -> Value:
+            return k.element(source, [*position, *k.unflatten(index, reduced)])
+
+        dtype = source.dtype
+        total = team.mean(dtype, term) if kernel.combine == "mean" else team.fold(kernel.combine, dtype, term)
+        with k.f.when(k.f.value(team.member).equals(0)):
+            k.write(kernel.store, position, total)
+
+
+def emit_row_wise(kernel: reduce.RowWise, k: GpuEmitter) -> None:
+    """Each pass computes the row anew: it comes from the cache, and a row of any length needs no memory."""
+    if k.target.is_processor:
+        reduce.emit_row_wise(kernel, k)
+        return
+    f, dtype = k.f, kernel.source.dtype
+    (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
+    with _teams(k, rows, width, source, share=True) as (position, team):
+        row, is_softmax = Row(k, source, position), kernel.kind == "softmax"
+        origin = None
+        if is_softmax:
+            origin = team.fold("maximum", dtype, lambda index: row.compute(index, 1))
+        elif kernel.kind == "center":
+            origin = team.mean(dtype, lambda index: row.compute(index, 1))
+
+        def unscaled(index: Any) -> Value:
+            value = row.compute(index, 1) if origin is None else row.compute(index, 1) - origin
+            return maths.exp_of_negative(value) if is_softmax else value
+
+        if is_softmax:
+            factor = 1 / team.fold("add", dtype, unscaled)
+        else:
+            spread = team.mean(dtype, lambda index: (value := unscaled(index)) * value)
+            factor = 1 / f.intrinsic("sqrt", spread + kernel.epsilon)
+        writer = Writer(k, store, position)
+        with f.loop(team.member, team.count, team.size) as index:
+            writer.write(index, 1, unscaled(index) * factor)

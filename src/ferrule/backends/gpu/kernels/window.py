@@ -1,0 +1,82 @@
+"""Depthwise convolution and pooling, with channels across work-items or lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.backends.cpu import scalar
+from ferrule.backends.cpu.emitter import Writer
+from ferrule.backends.gpu.emitter import GpuEmitter
+from ferrule.ir import Size
+from ferrule.llvm.builder import Index, Value
+from ferrule.lower.steps import Kernel
+from ferrule.lower.views import View
+from ferrule.ops.reduction import neutral
+
+
+@dataclass(frozen=True)
+class Slide:
+    """A window along one axis, whose elements are `step` apart. `extent` is None if no tap can fall outside."""
+
+    taps: int
+    stride: int
+    dilation: int
+    before: Size
+    extent: Size | None
+    step: Size
+
+
+def reach(
+    k: GpuEmitter, slides: Sequence[Slide], place: Sequence[Index], taps: Sequence[Index]
+) -> tuple[Any, Value | None]:
+    """The offset of what one tap sees from one place of the result, and whether that lies inside (None: always)."""
+    offset: Any = 0
+    inside = None
+    for slide, position, tap in zip(slides, place, taps, strict=True):
+        index = k.f.value(position * slide.stride + tap * slide.dilation - k.size(slide.before))
+        offset = offset + index * k.size(slide.step)
+        if slide.extent is not None:
+            within = index.within(k.size(slide.extent))
+            inside = within if inside is None else inside & within
+    return offset, inside
+
+
+@dataclass(frozen=True)
+class Window(Kernel):
+    """The store's axes are (batch, *space, channels). `weights`, if there are any, are (*taps, channels)."""
+
+    source: View
+    slides: tuple[Slide, ...]
+    weights: View | None
+    combine: str
+
+
+def emit_window(kernel: Window, k: GpuEmitter) -> None:
+    f, source, weights = k.f, kernel.source, kernel.weights
+    *outer, channels = kernel.store.view.shape
+    dtype = scalar.register_type(source.dtype)
+    with k.each_unit((*outer, 1 if k.target.is_processor else channels)) as (item, *place, first):
+        writer, nothing = Writer(k, kernel.store, [item, *place]), neutral(kernel.combine, dtype)
+
+        def combine(channel: Any, lanes: int) -> None:
+            total = f.variable(empty := f.constant(nothing, dtype, lanes))
+            with ExitStack() as loops:
+                taps = [loops.enter_context(f.loop(0, slide.taps)) for slide in kernel.slides]
+                offset, inside = reach(k, kernel.slides, place, taps)
+                seen = f.variable(empty)
+                with f.when(True if inside is None else inside):
+                    seen.value = k.widened(k.at(source, [item]) + offset + channel, source.dtype, lanes)
+                if weights is None:
+                    total.value = scalar.compute(kernel.combine, total.value, seen.value)
+                else:
+                    factor = k.widened(k.at(weights, [*taps, channel]), weights.dtype, lanes)
+                    total.value = f.multiply_add(seen.value, factor, total.value)
+            writer.write(channel, lanes, total.value)
+
+        if k.target.is_processor:
+            k.each_vector(k.size(channels), k.target.lanes(dtype.itemsize), combine)
+        else:
+            combine(first, 1)

@@ -1,0 +1,66 @@
+"""The rule for each op that is not a formula. Where only the template differs from the CPU's, its rule serves."""
+
+from __future__ import annotations
+
+from ferrule import ops
+from ferrule.backends.cpu import requantize, rules
+from ferrule.backends.cpu.quantized import ByteProduct
+from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.gpu import products
+from ferrule.backends.gpu.kernels import attention
+from ferrule.ir import Node
+from ferrule.ir.types import FLOAT32
+from ferrule.lower.formula import Formula
+from ferrule.lower.lowering import Lowering, Rule, lower_append
+from ferrule.lower.steps import Store
+from ferrule.lower.views import temporary
+from ferrule.ops.state import Append
+
+# Work is shared out by queries, so fewer are better served by the products and the softmax that define attention.
+LEAST_QUERIES = 4
+
+
+def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
+    op, value = node.op, node.output()
+    assert isinstance(op, ops.Attention)
+    *batch, count, width = value.shape
+    (length, depth), rank = node.sources[1].shape[-2:], value.rank
+    if register_type(value.dtype) != FLOAT32 or not isinstance(width, int) or not isinstance(depth, int):
+        return None
+    if 0 in (length, depth) or (isinstance(count, int) and count < LEAST_QUERIES):
+        return None
+    if (
+        max(width, depth) > attention.MAX_WIDTH
+        or attention.local_bytes(depth, width) > lowering.device.target.local_bytes
+    ):
+        return None
+    queries, keys, values, *masks = (lowering.view(lowering.formulas[source]) for source in node.sources)
+    queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in (queries, keys, values))
+    mask = masks[0].broadcast((*batch, count, length)) if masks else None
+    # Heads usually move inside positions next, which costs nothing if the result is laid out so.
+    result = temporary(FLOAT32, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
+    lowering.emit(attention.BlockedAttention(Store.plain(result), queries, keys, values, mask, op.scale))
+    return Formula.of(result).cast(value.dtype)
+
+
+def lower_byte_product(lowering: Lowering, node: Node) -> Formula:
+    assert isinstance(node.op, ByteProduct)
+    return lowering.rules[type(node.op.product)](lowering, node)
+
+
+RULES: dict[type, Rule] = {
+    Append: lower_append,
+    ByteProduct: lower_byte_product,
+    ops.Quantize: requantize.lower_quantize,
+    requantize.ScaleAndShift: requantize.lower_scale_and_shift,
+    ops.MatMul: products.lower_matmul,
+    ops.Conv: products.lower_conv,
+    ops.Pool: products.lower_pool,
+    ops.Attention: lower_attention,
+    ops.Reduce: rules.lower_reduce,
+    ops.Softmax: rules.lower_row_wise,
+    ops.Normalize: rules.lower_row_wise,
+    ops.Cumulative: rules.lower_along_axis,
+    ops.ArgSort: rules.lower_along_axis,
+    ops.Scatter: rules.lower_scatter,
+}
