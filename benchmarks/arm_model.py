@@ -40,11 +40,12 @@ def cycles(lines, processor, program):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--mca", default="llvm-mca", help="the program; versions before 17 lack these processors' models"
-    )
+    parser.add_argument("--mca", default="llvm-mca-19", help="the program, of version 17 or later")
     parser.add_argument("--show", action="store_true", help="print the loops")
     options = parser.parse_args()
+    version = subprocess.run([options.mca, "--version"], capture_output=True, text=True, check=True).stdout
+    if int(re.search(r"version (\d+)", version)[1]) < 17:
+        parser.error(f"{options.mca} would model both processors as a Cortex-A57; install llvm-19")
     for processor, features in PROCESSORS.items():
         target = replace(portable_target("neon"), processor=processor, features=features)
         for instruction, arithmetic, feature in PRODUCTS:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
+from arm.emulator import arm_target
 from as_a_user import floats
 
 import ferrule
@@ -21,7 +22,9 @@ TARGETS = {
     "avx-vnni": (replace(AVX2, features=AVX2.features + ",+avxvnni"), "vpdpbusd"),
     "avx512": (AVX512, "vpmaddwd zmm31"),
     "amx": (replace(AVX512, features=AVX512.features + RICH), "ldtilecfg tdpbusd tdpbf16ps vpdpbusd vdpbf16ps"),
-    "neon": (portable_target("neon"), "fmla"),
+    "neon": (arm_target("cortex-a53"), "fmla .s[3] smlal .h[3] fcvtn"),
+    "dotprod": (arm_target("neoverse-n1"), "sdot .4b[3]"),
+    "i8mm": (arm_target("neoverse-v1"), "smmla bfmmla bfcvtn"),
     "x86-64": (replace(AVX2, processor="x86-64", features="", vector_bytes=16), "mulps pmaddwd"),
 }
 # LLVM calls these where a processor has no instruction. Every C library has them.

@@ -12,8 +12,7 @@ from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
 from ferrule.llvm.target import current_target
 from ferrule.ops.quantization import BlockProduct
 
-TARGETS = ["host", "avx2", "avx512-shaped", "neon-shaped", "amx-shaped"]
-on_each_target = pytest.mark.parametrize("target", TARGETS)
+on_each_target = pytest.mark.parametrize("target", ["host", "avx2", "avx512-shaped", "neon-shaped", "amx-shaped"])
 
 
 def program_for(build, dtype, shape, target, monkeypatch):

@@ -26,6 +26,11 @@ class Store:
     def plain(view: View) -> Store:
         return Store(Formula(view.shape, (Own(view.dtype),)), view)
 
+    @property
+    def copied(self) -> View | None:
+        """What it copies, if that is all that it does."""
+        return self.epilogue.as_view() if len(self.epilogue.terms) == 1 else None
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -122,22 +127,21 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
             ]
             for writer, load in sorted(candidates, key=lambda pair: -result[pair[0]]):
                 assert isinstance(writer.action, Kernel)
-                if (store := _joined(writer.action.store, load, step.action.store)) is not None:
+                store = _joined(writer.action.store, load, step.action.store)
+                if store is not None and _may_join(writer.action, step.action):
                     del result[writer]
                     origins = tuple(dict.fromkeys(writer.origins + step.origins))
                     step = Step(replace(writer.action, store=store), origins)
                     break
-        if isinstance(step.action, Kernel) and _takes_epilogue(step.action):
+        if isinstance(step.action, Kernel) and not isinstance(step.action, Update):
             writers[step.action.store.view.address.buffer] = step
         result[step] = position
     return list(result)
 
 
-def _takes_epilogue(kernel: Kernel) -> bool:
-    """A map that computes was stored on purpose. One that only changes a layout may as well finish the job."""
-    if isinstance(kernel, Map):
-        return len(kernel.store.epilogue.terms) == 1 and kernel.store.epilogue.as_view() is not None
-    return not isinstance(kernel, Update)
+def _may_join(first: Kernel, second: Map) -> bool:
+    """Two maps that compute were kept apart on purpose. A change of layout is not worth a pass of its own."""
+    return not isinstance(first, Map) or first.store.copied is not None or second.store.copied is not None
 
 
 def _joined(first: Store, load: Load, second: Store) -> Store | None:

@@ -73,7 +73,7 @@ class ConcatAt(Composite):
 
 
 def _stretch(x: Output, axis: int, start: Size, end: Size) -> list[Output]:
-    """Part of an axis, taken from the values that were joined into it: filling a tensor in turns then copies it once."""
+    """Part of an axis, taken from the values that were joined into it, so that filling in turns copies once."""
     result, waiting = [], [(x, start, end)]
     while waiting:
         x, start, end = waiting.pop()

@@ -9,6 +9,7 @@ from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
 from ferrule.backends.cpu.kernels.shuffle import Patch, choose_patch
+from ferrule.backends.cpu.scalar import SHORT_FLOATS
 from ferrule.ir import Shape
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.lower.steps import Map, Store
@@ -20,19 +21,27 @@ CHUNK = 2048
 TRANSPOSE_BLOCK = 64
 
 
-def emit_map(kernel: Map, k: Emitter) -> None:
-    view = kernel.store.view
+def in_memory_order(store: Store) -> Store:
+    """With the fewest axes, the fastest of the destination last."""
+    view = store.view
     order = sorted(memory_order(view.shape, view.strides), key=lambda axis: view.shape[axis] != 1)
-    store = Store(kernel.store.epilogue.transposed(order), view.transposed(order))
-    (shape,), store, _ = regroup([len(order)], store)
-    source = store.epilogue.as_view() if len(store.epilogue.terms) == 1 else None
+    return regroup([len(order)], Store(store.epilogue.transposed(order), view.transposed(order)))[1]
+
+
+def emit_map(kernel: Map, k: Emitter) -> None:
+    store = in_memory_order(kernel.store)
+    shape, source = store.view.shape, store.copied
     if source is not None and (patch := choose_patch(source, store.view, k.target.vector_bytes)):
         return _emit_copy(patch, k)
     lanes, cost = k.lanes_for(store.epilogue), formula_cost(store.epilogue)
     across = len(shape) > 1 and any(load.strides[-2] == 1 != load.strides[-1] != 0 for load in store.epilogue.loads)
     with _each_run(k, shape, TRANSPOSE_BLOCK if across else CHUNK, CHUNK, lanes, cost) as (position, start, count):
-        writer = Writer(k, store, position)
-        k.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
+        if source is not None and source.dtype in SHORT_FLOATS:  # Widening them would change the bits of a NaN.
+            with k.f.loop(start, start + count) as column:
+                k.at(store.view, [*position, column]).store(k.at(source, [*position, column]).load())
+        else:
+            writer = Writer(k, store, position)
+            k.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
 
 
 def _emit_copy(patch: Patch, k: Emitter) -> None:
@@ -41,7 +50,7 @@ def _emit_copy(patch: Patch, k: Emitter) -> None:
     outer = [axis for axis in memory_order(source.shape, source.strides) if axis not in patch.axes]
     shape, back = permuted(source.shape, [*outer, patch.long]), inverse([*outer, *patch.axes])
     chunk = ceil_divide(4 * CHUNK // source.dtype.itemsize, patch.steps * patch.elements_in_a_step) * patch.steps
-    with _each_run(k, shape, chunk, chunk, patch.steps, patch.cost) as (position, start, count):
+    with _each_run(k, shape, chunk, chunk, patch.steps, patch.moves.cost) as (position, start, count):
 
         def copy(column: Any, steps: int) -> None:
             place = [*position, start + column, *[0] * len(short)]

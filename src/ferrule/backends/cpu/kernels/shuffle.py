@@ -8,7 +8,7 @@ three channels, or every other column, move as quickly as rows do. Elements are 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -25,8 +25,30 @@ MAX_SHUFFLES = 256
 # The most bytes of the destination's fastest axes that are taken whole.
 SHORT_BYTES = 128
 
-# A place in memory: the position along the patch's axes whose strides are open, and a fixed offset.
+# A place in memory: what only the run can work out, such as a position along open strides, and a fixed offset.
 Place = tuple[tuple[int, ...], int]
+
+
+class Moves:
+    """Loads, shuffles and stores that fill each place among the keys of `sources` from the place that is its value."""
+
+    def __init__(self, sources: Mapping[Place, Place], lanes: int) -> None:
+        self.loads, stores = _vectors(sorted(set(sources.values())), lanes), _vectors(sorted(sources), lanes)
+        homes = {place: (number, lane) for number, load in enumerate(self.loads) for lane, place in enumerate(load)}
+        # Where each vector goes, with the load and the lane that each of its elements comes from.
+        self.stores = [(store[0], [homes[sources[place]] for place in store]) for store in stores]
+        self.shuffles = sum(
+            max(len({number for number, _ in origins}) - 1, 1)
+            for _, origins in self.stores
+            if not _is_whole(origins, len(self.loads[origins[0][0]]))
+        )
+        # Rough instructions. A vector whose length is not a power of two is moved in several parts.
+        self.cost = 2 + self.shuffles + sum(2 * len(vector).bit_count() - 1 for vector in (*self.loads, *stores))
+
+    def emit(self, source: Callable[[Place], Pointer], destination: Callable[[Place], Pointer]) -> None:
+        vectors = [source(load[0]).load(len(load)) for load in self.loads]
+        for place, origins in self.stores:
+            destination(place).store(_shuffled(vectors, origins))
 
 
 @dataclass(frozen=True)
@@ -60,39 +82,16 @@ class Patch:
         return places
 
     @cached_property
-    def moves(self) -> tuple[list[list[Place]], list[tuple[Place, list[tuple[int, int]]]]]:
-        """The vectors to load; and each vector to store, with the load and the lane that its elements come from."""
-        sources = dict(zip(self._places(self.destination), self._places(self.source), strict=True))
-        loads = _vectors(sorted(set(sources.values())), self.lanes)
-        homes = {place: (number, lane) for number, load in enumerate(loads) for lane, place in enumerate(load)}
-        stores = _vectors(sorted(sources), self.lanes)
-        return loads, [(store[0], [homes[sources[place]] for place in store]) for store in stores]
-
-    @property
-    def shuffles(self) -> int:
-        loads, stores = self.moves
-        return sum(
-            0 if _is_whole(origins, len(loads[origins[0][0]])) else max(len({number for number, _ in origins}) - 1, 1)
-            for _, origins in stores
-        )
-
-    @property
-    def cost(self) -> int:
-        """Rough instructions. A vector whose length is not a power of two is moved in several parts."""
-        loads, stores = self.moves
-        lengths = [*map(len, loads), *(len(origins) for _, origins in stores)]
-        return 2 + self.shuffles + sum(2 * length.bit_count() - 1 for length in lengths)
+    def moves(self) -> Moves:
+        return Moves(dict(zip(self._places(self.destination), self._places(self.source), strict=True)), self.lanes)
 
     def emit(self, k: Emitter, position: Sequence[Any]) -> None:
-        def at(view: View, start: Pointer, place: Place) -> Pointer:
+        def places_in(view: View) -> Callable[[Place], Pointer]:
             open_strides = tuple(view.strides[axis] for axis in self.axes if not isinstance(view.strides[axis], int))
-            return start + k.offset(place[0], open_strides) + place[1]
+            start = k.at(view, position)
+            return lambda place: start + k.offset(place[0], open_strides) + place[1]
 
-        loads, stores = self.moves
-        source, destination = k.at(self.source, position), k.at(self.destination, position)
-        vectors = [at(self.source, source, load[0]).load(len(load)) for load in loads]
-        for place, origins in stores:
-            at(self.destination, destination, place).store(_shuffled(vectors, origins))
+        self.moves.emit(places_in(self.source), places_in(self.destination))
 
 
 def _vectors(places: Sequence[Place], lanes: int) -> list[list[Place]]:
@@ -147,7 +146,7 @@ def _candidates(source: View, destination: View, lanes: int) -> Iterator[Patch]:
         # Axes that lie within one step of the long axis in the source fill the gaps that it would leave there.
         reach = abs(example(source.strides[long]))
         between = [axis for axis in range(long) if 0 < abs(example(source.strides[axis])) < reach]
-        if not all(_is_short(shape[axis], MAX_VECTORS * lanes) for axis in between):
+        if not _is_short(product(shape[axis] for axis in between), MAX_VECTORS):
             continue
         most = size if isinstance(size := shape[long], int) else 2 * lanes
         for steps in {min(1 << power, most) for power in range(lanes.bit_length() + 1)}:
@@ -161,11 +160,11 @@ def choose_patch(source: View, destination: View, vector_bytes: int) -> Patch | 
     patches = [
         patch
         for patch in _candidates(source, destination, vector_bytes // source.dtype.itemsize)
-        if patch.shuffles <= MAX_SHUFFLES
+        if patch.moves.shuffles <= MAX_SHUFFLES
     ]
 
     def cost_of_an_element(patch: Patch) -> float:
-        return patch.cost / (patch.steps * patch.elements_in_a_step)
+        return patch.moves.cost / (patch.steps * patch.elements_in_a_step)
 
     best = min(patches, key=cost_of_an_element, default=None)
     return best if best is not None and cost_of_an_element(best) < 2 else None
