@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import posixpath
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ferrule.errors import MissingFileError, ModelError, UnsupportedError
-from ferrule.formats.detection import format_of
 
 PREFIX = "hf:"
 
@@ -21,8 +18,10 @@ def locate(model: str) -> Path:
     if len(parts) < 3 or not all(parts):
         raise ModelError(f"{model!r} names no file on the hub; write hf:OWNER/REPO/FILE")
     repository, file = "/".join(parts[:2]), parts[2]
+    from ferrule.formats.onnx.external import external_files
+
     path = _download(repository, file)
-    for location in sorted(_external_files(path)):
+    for location in sorted(external_files(path)):
         # The loader refuses a location outside the model's folder, so such a file is not worth fetching.
         if not posixpath.isabs(location) and ".." not in location.split("/"):
             _download(repository, posixpath.normpath(posixpath.join(posixpath.dirname(file), location)))
@@ -41,27 +40,3 @@ def _download(repository: str, file: str) -> Path:
         raise MissingFileError(
             f"cannot fetch {file} from the hub repository {repository}; check the name and the connection. {reason}"
         ) from None
-
-
-def _external_files(path: Path) -> set[str]:
-    if format_of(path) != "onnx":
-        return set()
-    import onnx
-    from google.protobuf.message import DecodeError
-
-    try:
-        return set(_locations(onnx.ModelProto.FromString(path.read_bytes())))
-    except DecodeError:
-        return set()  # The loader says what is wrong with it.
-
-
-def _locations(message: Any) -> Iterator[str]:
-    """Tensors may be anywhere: initialisers, attributes, nested graphs and functions."""
-    if message.DESCRIPTOR.name == "TensorProto":
-        if message.data_location == message.EXTERNAL:
-            yield from (entry.value for entry in message.external_data if entry.key == "location" and entry.value)
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if hasattr(value, "ListFields") else value:
-                yield from _locations(child)

@@ -19,7 +19,7 @@ from ferrule.formats.native.records import check_attributes, revealed_symbols
 from ferrule.formats.native.schema import FileSlot, GraphSlot, Kind, NodeSlot, TensorSlot, ValueSlot
 from ferrule.formats.native.vocabulary import FUNCTIONS, RECORDS, resolve
 from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType
-from ferrule.ir.sizes import Call, Expression, fresh_symbol, from_atom, product, substitute, symbol
+from ferrule.ir.sizes import Call, Expression, fresh_symbol, from_atom, product, symbol
 from ferrule.ir.types import STRING
 from ferrule.version import __version__
 
@@ -132,7 +132,6 @@ class _Reader:
         self.extents: dict[int, tuple[int, int]] = {}
         # The values that are being read, outermost first, each with its extent so far.
         self.open = [[len(self.tables), 0, 0]]
-        self.calls: dict[Call, Size] = {}
 
     def value(self, position: int) -> Any:
         owner = self.open[-1]
@@ -214,9 +213,15 @@ class _Reader:
         if not all(isinstance(item, int | Expression) for item in items):
             raise _Malformed("a size is made of other things than sizes")
         if kind == Kind.SUM:
-            return sum(items)
-        if kind == Kind.CALL:  # Substituting nothing puts the arguments into this process's order.
-            return substitute(from_atom(Call(function, tuple(items))), {}, self.calls)
+            return sum(items[1:], items[0])
+        if kind == Kind.CALL:
+            if function in ("min", "max", "broadcast") and items:
+                items.sort(key=hash)  # As the algebra orders them, which differs from process to process.
+            elif (function, len(items)) not in (("floor_divide", 2), ("if_zero", 3)):
+                raise _Malformed(f"a size is the unknown function {function!r} of {len(items)} others")
+            return from_atom(Call(function, tuple(items)))
+        if len(items) == 2 and items[0] == 1:
+            return items[1]
         terms = math.prod(len(item.terms) for item in items if isinstance(item, Expression))
         if max(len(items), terms) > _MAX_FACTORS:
             raise LimitError(f"a size is a product of over {_MAX_FACTORS} parts")
