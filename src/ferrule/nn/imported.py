@@ -1,0 +1,153 @@
+"""A loaded model as a layer, whose stored weights can train."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.errors import FeedError, GraphError
+from ferrule.ir import Array, Graph, Node, Output, Parameter, Result, Size, TensorType
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.node import originating
+from ferrule.ir.sizes import Symbol
+from ferrule.nn.activations import plain
+from ferrule.nn.module import Module, matching
+from ferrule.nn.variables import Variable, current_trace
+from ferrule.ops.checks import require
+
+
+def _stored(value: Output) -> Array | None:
+    return value.op.value if isinstance(value.op, ops.Constant) else getattr(value.op, "default", None)
+
+
+def _readers(value: Output) -> Iterator[tuple[Node, int]]:
+    """Those that compute with a value, past changes of shape and type."""
+    for handle in value.consumers:
+        if isinstance(handle.node.op, ops.Reshape | ops.Cast):
+            yield from _readers(handle.node.output())
+        else:
+            yield handle.node, handle.index
+
+
+def _is_setting(reader: Node, index: int) -> bool:
+    """Whether this input is a running statistic, a quantization scale or a size: stored, but not learnt."""
+    origin = re.sub(r'"[^"]*"', "", " ".join(reader.origins))
+    if "BatchNormalization" in origin:
+        function = getattr(reader.op, "function", "")
+        return function == "subtract" or (function == "add" and reader.sources[1 - index].rank == 0)
+    return "uantize" in origin or reader.op.is_relevant_to_shapes(index)
+
+
+def _is_learnt(value: Output) -> bool:
+    if "trainable" in value.rt_info:
+        return bool(value.rt_info["trainable"])
+    readers, array = list(_readers(value)), _stored(value)
+    assert array is not None
+    # A lone number is most often a constant of a formula, unless the file lists it as a vector among its weights.
+    listed = isinstance(value.op, Parameter) or any(origin.startswith("initializer") for origin in value.node.origins)
+    is_weight = array.size > 1 or (array.ndim > 0 and listed)
+    return is_weight and bool(readers) and not any(_is_setting(*pair) for pair in readers) and np.isfinite(array).all()
+
+
+class Imported(Module):
+    """A graph from `ferrule.load`, called with its inputs in order or by name.
+
+    `trainable` lists names or shell patterns of the weights to train. By default all train but running statistics
+    and settings. `outputs` names the values to return, intermediate ones too: one as it is, several in a dict.
+    """
+
+    def __init__(
+        self, graph: Graph, trainable: str | Iterable[str] | None = None, *, outputs: str | Iterable[str] | None = None
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise GraphError(f"Imported takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
+        self._graph = graph = graph.copy()
+        values = graph.values()
+        self._outputs = graph.output_names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
+        for name in self._outputs:
+            if name not in values:
+                raise GraphError(f"the model has no value named {name!r}; `ferrule inspect` lists what it has")
+        stored = {
+            name: value
+            for name, value in values.items()
+            if (array := _stored(value)) is not None and array.dtype.kind == "f"
+        }
+        if trainable is None:
+            names = [name for name, value in stored.items() if _is_learnt(value)]
+        else:
+            patterns = [trainable] if isinstance(trainable, str) else list(trainable)
+            names = [name for name in matching(patterns, stored) if name in patterns or _is_learnt(stored[name])]
+        first_names = {stored[name]: name for name in reversed(names)}
+        self._weights = {
+            name: Variable(np.asarray(_stored(value), np.float32), name=name)
+            for value, name in reversed(first_names.items())
+        }
+
+    def _children(self) -> Iterable[tuple[Any, Any]]:
+        return self._weights.items()
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        graph = self._graph
+        needed = [name for name, value in graph.inputs.items() if _stored(value) is None]
+        given = dict(zip(needed, inputs, strict=False)) | named
+        if len(given) != len(inputs) + len(named) or not set(needed) <= given.keys() <= graph.inputs.keys():
+            raise FeedError(f"the model takes the inputs {needed}, but got {len(inputs)} in order and {list(named)}")
+        sizes: dict[Symbol, Size] = {}
+        values = {graph.inputs[name]: _fitted(name, graph.inputs[name], x, sizes) for name, x in given.items()}
+        by_name = graph.values()
+        for name, variable in self._weights.items():
+            values.setdefault(by_name[name], ops.cast(variable(), by_name[name].dtype))
+        _rebuild(graph, values, sizes)
+        results = {name: values[by_name[name]] for name in self._outputs}
+        return results if len(results) > 1 else next(iter(results.values()))
+
+    def graph(self, example: Any = None) -> Graph:
+        """The loaded graph with the present weights. Its inputs, outputs, names and metadata are as they were."""
+        graph = self._graph.copy()
+        by_name = graph.values()
+        for name, variable in self._weights.items():
+            node, array = by_name[name].node, variable.value.astype(by_name[name].dtype, copy=False)
+            old = node.op
+            node.op = Parameter(old.label, old.type, array) if isinstance(old, Parameter) else ops.Constant(array)
+        return graph
+
+    def feeds(self, batch: Any) -> dict[str, Array]:
+        needed = [name for name, value in self._graph.inputs.items() if _stored(value) is None]
+        parts = batch if isinstance(batch, tuple) else (batch,)
+        given = batch if isinstance(batch, Mapping) else dict(zip(needed, parts, strict=False))
+        return {name: np.asarray(part, self._graph.inputs[name].type.dtype) for name, part in given.items()}
+
+
+def _fitted(name: str, declared: Output, x: Any, sizes: dict[Symbol, Size]) -> Output:
+    x = plain(x, "Imported")
+    if isinstance(declared.type, TensorType):
+        fits = declared.partial_shape.compatible(x.partial_shape)
+        require(fits, f"the model's input {name!r} is {declared.type}, but the data is {x.type}")
+        if declared.rank and isinstance(declared.shape[0], int) and not isinstance(x.shape[0], int):
+            current_trace().fixed_batch = declared.shape[0]
+        pairs = zip(declared.shape, x.shape, strict=True)
+        x = ops.reshape(x, [wanted if isinstance(wanted, int) else size for wanted, size in pairs])
+        bind_symbols(declared.type, x.type, sizes)
+    dtype = declared.type.dtype or x.dtype
+    require(dtype.kind not in "iub" or x.dtype.kind != "f", f"the model's input {name!r} takes {dtype}, not floats")
+    return ops.cast(x, dtype)
+
+
+def _rebuild(graph: Graph, values: dict[Output, Output], sizes: dict[Symbol, Size]) -> None:
+    """Add to `values` a copy of each node that has none, built on the copies of its sources."""
+    for node in graph.nodes():
+        if isinstance(node.op, Result) or all(output in values for output in node.outputs):
+            continue
+        op = node.op.with_sizes(sizes)
+        if isinstance(op, Parameter) and op.default is not None:
+            op = ops.Constant(op.default)
+        with originating(node.origins):
+            copy = Node(op, [values[source] for source in node.sources])
+        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            values[old] = new
+            if op.opaque:
+                bind_symbols(old.type, new.type, sizes)

@@ -1,0 +1,155 @@
+"""The base of layers and models."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Self
+
+from ferrule.errors import GraphError, ShapeError
+from ferrule.ir import Array, Graph, Output, Size
+from ferrule.ir.sizes import describe
+from ferrule.nn.graphs import Graphs, Sequences, rows_of
+from ferrule.nn.initializers import InitializerLike, first_value
+from ferrule.nn.ports import Feeds, Signature
+from ferrule.nn.samples import leaves, normalized
+from ferrule.nn.variables import Trace, Variable, current_trace, tracing
+
+
+class Module:
+    """Holds layers and variables as attributes, also inside lists, tuples and dicts. Subclasses write `__call__`."""
+
+    _signature: Signature | None = None
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        raise GraphError(f"{type(self).__name__} does not say what it computes; give it a __call__ method")
+
+    def variable(
+        self,
+        name: str,
+        shape: Iterable[Size],
+        initializer: InitializerLike = "glorot_uniform",
+        *,
+        fans: tuple[Size, Size] | None = None,
+        trainable: bool = True,
+    ) -> Output:
+        """The value of the attribute `name`, a variable that is made on first use.
+
+        `fans` counts the inputs and the outputs of one unit. By default they are the last two sizes.
+        """
+        sizes: Any = tuple(shape)
+        label, shown = f"{type(self).__name__}.{name}", f"[{', '.join(map(describe, sizes))}]"
+        if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
+            raise ShapeError(f"{label} would have the shape {shown}; a weight needs fixed sizes from 0 up")
+        held = vars(self).get(name)
+        if not isinstance(held, Variable):
+            counts: Any = fans or (1, 1, *sizes)[-2:]
+            array = first_value(initializer, sizes, counts, current_trace().generator(label))
+            held = Variable(array, trainable and not getattr(self, "_frozen", False), label)
+            setattr(self, name, held)
+        if held._value.shape != sizes:
+            raise ShapeError(f"{held!r} was made for other inputs than these, which need {shown}; use another layer")
+        return held()
+
+    def variables(self) -> dict[str, Variable]:
+        """By the path of attributes that leads to each. Layers make theirs when first called."""
+        return {name: item for name, item in _walk(self, "", set()) if isinstance(item, Variable)}
+
+    def freeze(self, pattern: str | None = None) -> Self:
+        """Keep later steps from training the variables whose names match a shell pattern; by default all, for good."""
+        variables = self.variables()
+        for name in variables if pattern is None else matching([pattern], variables):
+            variables[name].trainable = False
+        if pattern is None:
+            for _, item in _walk(self, "", set()):
+                item._frozen = True
+        return self
+
+    def graph(self, example: Any = None) -> Graph:
+        """The model for inference, with its present weights, and inputs like `example` or like its training data."""
+        if example is not None:
+            self._signature = Signature(self, normalized(example, "the example")[0])
+        with tracing(Trace(seed=0)) as trace:
+            inputs, results = self._known_signature().call(self)
+        for variable, name in names_of(self, trace.values).items():
+            trace.values[variable].named(name).rt_info["trainable"] = variable.trainable
+        return Graph(inputs, named_outputs(results), type(self).__name__)
+
+    def feeds(self, batch: Any) -> dict[str, Array]:
+        """A batch as the arrays that `graph()`, or a file saved from it, takes."""
+        signature = self._known_signature()
+        feeds: Feeds = {}
+        for port, leaf in zip(signature.ports, signature.flatten(normalized(batch)[0]), strict=True):
+            port.feed(leaf, feeds, False)
+        return feeds
+
+    def _known_signature(self) -> Signature:
+        if self._signature is None:
+            raise GraphError(f"{type(self).__name__} has met no data yet; train it, or call graph() with a batch")
+        return self._signature
+
+    def _children(self) -> Iterable[tuple[Any, Any]]:
+        return vars(self).items()
+
+
+def _walk(item: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+    if not isinstance(item, Module | Variable | list | tuple | dict) or id(item) in seen:
+        return
+    seen.add(id(item))
+    if isinstance(item, Module | Variable):
+        yield path, item
+    if not isinstance(item, Variable):
+        pairs = (
+            item._children()
+            if isinstance(item, Module)
+            else item.items()
+            if isinstance(item, dict)
+            else enumerate(item)
+        )
+        for key, child in pairs:
+            yield from _walk(child, f"{path}.{key}" if path else str(key), seen)
+
+
+def names_of(model: Any, used: Iterable[Variable]) -> dict[Variable, str]:
+    """A variable that no attribute leads to, as in a plain function, is known by when it is first used."""
+    paths = {variable: name for name, variable in model.variables().items()} if isinstance(model, Module) else {}
+    return {variable: paths.get(variable, f"{variable.name}#{index}") for index, variable in enumerate(used)}
+
+
+def matching(patterns: Iterable[str], names: Collection[str]) -> list[str]:
+    chosen: set[str] = set()
+    for pattern in patterns:
+        found = {name for name in names if name == pattern or fnmatchcase(name, pattern)}
+        if not found:
+            listed = ", ".join(map(repr, list(names)[-12:])) or "none yet, since layers make them when first called"
+            raise GraphError(f"no weight's name matches {pattern!r}; among them are {listed}")
+        chosen |= found
+    return [name for name in names if name in chosen]
+
+
+def named_outputs(results: Any) -> dict[str, Output]:
+    parts = dict(leaves(results, "" if isinstance(results, Mapping) else "output"))
+    if not parts or not all(isinstance(part, Output | Graphs | Sequences) for part in parts.values()):
+        raise GraphError(f"a model must return a graph value, or a tuple or dict of them, not {results!r}")
+    return {name.removeprefix("."): rows_of(part) for name, part in parts.items()}
+
+
+class Sequential(Module):
+    """Layers or functions, each applied to the result of the one before."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        for layer in layers:
+            if not callable(layer) or isinstance(layer, type):
+                raise GraphError(f"Sequential takes layers and functions, one an argument, not {layer!r}")
+        self.layers = list(layers)
+
+    def __call__(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __getitem__(self, index: int) -> Any:
+        return self.layers[index]
+
+    def _children(self) -> Iterable[tuple[Any, Any]]:
+        return [*enumerate(self.layers), *super()._children()]

@@ -1,0 +1,170 @@
+"""A model, its targets, its losses and its metrics, traced into one graph's values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule import ops
+from ferrule.api import compile
+from ferrule.compiler import Program
+from ferrule.errors import FeedError, GraphError
+from ferrule.ir import Array, DType, Graph, Output
+from ferrule.nn.graphs import GraphBatch, Graphs, Sequences
+from ferrule.nn.module import Module, named_outputs
+from ferrule.nn.ports import BATCH, ArrayPort, Feeds, Port, SequencePort, Signature, in_order
+from ferrule.nn.samples import is_graph_list, leaves, map_tree
+from ferrule.nn.variables import Trace, tracing
+from ferrule.ops.elementwise import at_least_float32
+from ferrule.train.losses import Loss
+
+Model = Callable[..., Any]
+Losses = Loss | tuple[Loss, ...] | Mapping[str, Loss]
+Metrics = Sequence[Loss] | Mapping[str, Loss]
+
+
+class RowsPort(SequencePort):
+    """Targets with a row for each vertex or step: a list of arrays, or graphs, of which the vertex features count."""
+
+    def __init__(self, name: str, example: Any) -> None:
+        first = example if isinstance(example, GraphBatch) else example[0]
+        super().__init__(name, [getattr(first, "vertices", first)])
+
+    def declare(self, name: str) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
+        rows, index = f"{name}.row_count", np.dtype(np.int64)
+        return {
+            f"{name}.rows": (self.dtype, (rows, *self.rest)),
+            f"{name}.owners": (index, (rows,)),
+            f"{name}.places": (index, (rows,)),
+            f"{name}.lengths": (index, (BATCH,)),
+        }
+
+    def feed(self, leaf: Any, feeds: Feeds, padded: bool) -> None:
+        if isinstance(leaf, GraphBatch):
+            leaf = np.split(leaf.vertices, leaf.sizes.cumsum()[:-1])
+        elif is_graph_list(leaf):
+            leaf = [graph.vertices for graph in leaf]
+        feeds.update(zip(self.declared, self.joined(leaf), strict=True))
+
+
+def _target_port(name: str, example: Any) -> Port:
+    return ArrayPort(name, example) if isinstance(example, np.ndarray) else RowsPort(name, example)
+
+
+class Objective:
+    """`report` lists each target's loss and then its metrics. Without a loss there are only `results`."""
+
+    def __init__(
+        self, model: Model, inputs: Any, targets: Any, loss: Losses | None, metrics: Metrics, trace: Trace
+    ) -> None:
+        if not callable(model) or isinstance(model, type):
+            raise GraphError(
+                f"a model is a layer or a function of graph values, not {model!r}; for a Graph use nn.Imported"
+            )
+        self.trace, self.signature = trace, Signature(model, inputs)
+        self.targets = map_tree(_target_port, targets, "expected")
+        self.target_ports: list[Port] = [port for _, port in leaves(self.targets)]
+        self.ports = [*self.signature.ports, *self.target_ports]
+        self.report: list[Output] = []
+        # For each entry of the report: its name, and the number of the target that it is a mean over.
+        self.names: list[str] = []
+        self.terms: list[int] = []
+        # For each target, the input that has as many rows as its means are over; and pairs that must be equal.
+        self.counted: list[str] = []
+        self.equal_lengths: list[tuple[str, str]] = []
+        with tracing(trace):
+            self.inputs, self.results = self.signature.call(model)
+            named_outputs(self.results)
+            if loss is not None:
+                self._measure(loss, metrics if isinstance(metrics, Mapping) else _by_name(metrics))
+        if isinstance(model, Module):
+            model._signature = self.signature
+
+    def _measure(self, loss: Losses, metrics: Mapping[str, Loss]) -> None:
+        outputs, losses = dict(leaves(self.results)), dict(leaves(loss))
+        pairs = list(leaves(self.targets)) or [("", None)]
+        for term, (path, port) in enumerate(pairs):
+            if port is None:
+                arguments = [self.results]
+                self.counted.append(list(self.ports[0].declared)[-1])
+            elif path in outputs or len(outputs) == len(pairs) == 1:
+                arguments = self._compared(outputs.get(path, next(iter(outputs.values()))), port)
+            else:
+                raise FeedError(
+                    f"the model gives {['output' + name for name in outputs]}, and nothing for {port.name}; "
+                    "give targets in the same tuple or dict"
+                )
+            own = losses.get(path, losses.get(""))
+            for name, function in [("loss", own), *metrics.items()]:
+                if not callable(function):
+                    raise GraphError(f"the {name}{path} must be a function such as train.mse, not {function!r}")
+                value = function(*arguments)
+                if not isinstance(value, Output):
+                    raise GraphError(f"the {name} must give a graph value, not {value!r}; build it with ferrule.ops")
+                self.report.append(ops.cast(ops.reduce_mean(at_least_float32(value)), np.float32))
+                self.names.append(name if name == "loss" or len(pairs) == 1 else name + path)
+                self.terms.append(term)
+
+    def _compared(self, predicted: Any, port: Port) -> list[Output]:
+        expected, *places = inputs = port.inputs()
+        self.inputs += inputs
+        self.counted.append(next(iter(port.declared)))
+        if isinstance(predicted, Graphs | Sequences):
+            lengths = predicted.sizes if isinstance(predicted, Graphs) else predicted.lengths
+            self.equal_lengths.append((getattr(lengths.op, "label", ""), list(port.declared)[-1]))
+            if not places:
+                raise FeedError(
+                    f"the model gives {type(predicted).__name__}, so {port.name} must be a list with an array for each "
+                    "sample; or end the model in a readout"
+                )
+            predicted = (
+                predicted.vertices if isinstance(predicted, Graphs) else ops.gather(predicted.values, places[:2])
+            )
+        return [at_least_float32(predicted), expected]
+
+    def flatten(self, inputs: Any, targets: Any) -> list[Any]:
+        return [*self.signature.flatten(inputs), *in_order(self.targets, targets, "the targets")]
+
+    def feed(self, parts: Sequence[Any], feeds: Feeds) -> None:
+        padded = not self.trace.exact
+        for port, part in zip(self.ports, parts, strict=True):
+            port.feed(part, feeds, padded)
+        if self.trace.fixed_batch not in (None, len(parts[0])):
+            raise FeedError(
+                f"the loaded model only takes batches of {self.trace.fixed_batch}, but got {len(parts[0])} samples; "
+                "set batch_size to that, with no short last batch, or export the model with an open batch size"
+            )
+        for ours, theirs in self.equal_lengths:
+            if ours in feeds and not np.array_equal(feeds[ours], feeds[theirs]):
+                raise FeedError(f"{ours} is {feeds[ours]}, but {theirs} is {feeds[theirs]}; give a target for each row")
+
+    def rows(self, feeds: Feeds) -> Array:
+        """For each entry of the report, how many rows it is a mean of."""
+        return np.array([len(feeds[self.counted[term]]) for term in self.terms], np.float64)
+
+    def summary(self, report: Sequence[float]) -> dict[str, float]:
+        values = dict.fromkeys(self.names, 0.0)
+        for name, value in zip(self.names, report, strict=True):
+            values[name] += value
+        return values
+
+    def compiled(self, graph: Graph, feeds: Feeds, **options: Any) -> Program:
+        """Sizes that differ from sample to sample are open from the start, so that they cause no second compilation."""
+        shapes = {name: array.shape for name, array in feeds.items()}
+        open_shapes = {
+            name: [len(feeds[name]) if size == BATCH else size for size in shape]
+            for port in self.ports
+            for name, (_, shape) in port.declared.items()
+            if any(isinstance(size, str) and size != BATCH for size in shape)
+        }
+        return compile(graph, shapes=shapes | open_shapes if open_shapes else None, **options)
+
+
+def _by_name(metrics: Sequence[Loss]) -> dict[str, Loss]:
+    metrics = [metrics] if callable(metrics) else metrics
+    named = {getattr(getattr(metric, "func", metric), "__name__", "metric"): metric for metric in metrics}
+    if len(named) < len(metrics) or "loss" in named:
+        raise GraphError(f"the metrics' names {list(named)} clash; give them in a dict, by name")
+    return named

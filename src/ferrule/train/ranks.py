@@ -1,0 +1,95 @@
+"""The processes that train together. Under `mpiexec` each takes a share of every batch."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+from functools import cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ferrule.errors import FerruleError, UnsupportedError
+from ferrule.ir import Array
+from ferrule.runtime.system import usable_cores
+
+T = TypeVar("T")
+# How Open MPI, MPICH and its relatives, and Slurm tell a process the size of its job.
+SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+
+
+class Ranks:
+    """A process on its own."""
+
+    rank, size = 0, 1
+    threads: int | None = None
+
+    def total(self, array: Array) -> Array:
+        return array
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        """Call it on the first rank only, and give everyone its result or its error."""
+        return function()
+
+    def share(self, count: int) -> slice:
+        return slice(-(-count * self.rank // self.size), -(-count * (self.rank + 1) // self.size))
+
+
+class _World(Ranks):
+    def __init__(self, mpi: Any) -> None:
+        self.communicator = mpi.COMM_WORLD.Dup()
+        self.rank, self.size = self.communicator.rank, self.communicator.size
+        # Ranks that may run on the same processors divide them, or their spinning threads would fight.
+        allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+        neighbors = self.communicator.Split_type(mpi.COMM_TYPE_SHARED).allgather(allowed)
+        self.threads = max(usable_cores() // sum(bool(allowed & other) for other in neighbors), 1)
+        report = sys.excepthook
+
+        def end_all(*error: Any) -> None:  # The others would wait for ever in their next sum.
+            report(*error)
+            sys.stderr.flush()
+            mpi.COMM_WORLD.Abort(1)
+
+        sys.excepthook = end_all
+
+    def total(self, array: Array) -> Array:
+        result = np.empty_like(array)
+        self.communicator.Allreduce(array, result)
+        return result
+
+    def from_first(self, function: Callable[[], T]) -> T:
+        result: Any = None
+        if self.rank == 0:
+            try:
+                result = function()
+            except (FerruleError, OSError) as error:
+                result = error
+        result = self.communicator.bcast(result)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+@cache
+def _world() -> Ranks:
+    announced = max(int(size) if (size := os.environ.get(name, "")).isdigit() else 1 for name in SIZE_VARIABLES)
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        if announced == 1:
+            return Ranks()
+        raise UnsupportedError(
+            f"this is one of {announced} MPI processes, but MPI cannot be used ({error}); "
+            "pip install 'ferrule[mpi]', or pass distributed=False to train each apart"
+        ) from None
+    if MPI.COMM_WORLD.size == 1 < announced:
+        raise UnsupportedError(
+            f"{announced} processes were started, but MPI sees only one; use the mpiexec of the MPI that mpi4py loads"
+        )
+    return _World(MPI) if MPI.COMM_WORLD.size > 1 else Ranks()
+
+
+def ranks(distributed: bool = True) -> Ranks:
+    launched = any(os.environ.get(name, "1") != "1" for name in SIZE_VARIABLES) or "PMIX_RANK" in os.environ
+    return _world() if distributed and (launched or "mpi4py.MPI" in sys.modules) else Ranks()
