@@ -10,6 +10,7 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from ferrule import api
+from ferrule.compiler.program import Options
 from ferrule.errors import FeedError, UnsupportedError
 from ferrule.formats.onnx import load_onnx
 from ferrule.ir import Graph
@@ -38,11 +39,15 @@ class BackendRep(base.BackendRep):
 
 
 class Backend(base.Backend):
-    """The devices are "CPU" and "REFERENCE". `threads`, `precision`, `outputs` and `shapes` go to `ferrule.compile`."""
+    """The devices are `ferrule.compile`'s, in either case. So are `threads`, `precision`, `outputs` and `shapes`."""
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
-        return device.upper() in ("CPU", "CPU:0", "REFERENCE")
+        try:
+            Options(device.lower().removesuffix(":0")).open_device()
+        except UnsupportedError:
+            return False
+        return True
 
     @classmethod
     def is_compatible(cls, model: ModelProto, device: str = "CPU", **kwargs: Any) -> bool:

@@ -61,10 +61,6 @@ class DeviceArray(ABC):
         """Wait, check, and copy it to main memory."""
 
     @abstractmethod
-    def exported(self) -> Any:
-        """The same memory, as an array of the library that the device's users know."""
-
-    @abstractmethod
     def write_part(self, axis: int, start: int, part: Array | DeviceArray) -> None:
         """Overwrite the entries from `start` on along one axis."""
 
@@ -83,6 +79,14 @@ class OwnMemory(ABC):
     @abstractmethod
     def adopt(self, name: str, value: Any) -> DeviceArray | None:
         """The feed for an input, if it is a user's array that is already on the device."""
+
+    @abstractmethod
+    def exported(self, value: Any) -> Any:
+        """A result as an array of the library that the device's users know. What is no tensor of numbers stays."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for all that was enqueued."""
 
 
 class Call(Protocol):

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.compiler.stage import row_major
+from ferrule.backends.device import DeviceArray
+from ferrule.compiler.stage import row_major, stand_in
 from ferrule.errors import FeedError
 from ferrule.ir import Array, DType, OpaqueType, Output, TensorType, Type
 from ferrule.ir.graph import bind_symbols
@@ -44,7 +45,11 @@ def as_argument(name: str, type: Type, value: Any) -> Any:
     return _as_tensor(name, type.dtype, value)
 
 
-def _as_tensor(name: str, dtype: DType | None, value: Any) -> Array:
+def _as_tensor(name: str, dtype: DType | None, value: Any) -> Any:
+    if isinstance(value, DeviceArray):
+        if dtype is not None and value.dtype != dtype:
+            raise _wrong_element_type(name, dtype, value)
+        return value
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
             array = np.from_dlpack(value)
@@ -69,7 +74,7 @@ def _as_tensor(name: str, dtype: DType | None, value: Any) -> Array:
     return row_major(array)
 
 
-def _wrong_element_type(name: str, dtype: DType, array: Array) -> FeedError:
+def _wrong_element_type(name: str, dtype: DType, array: Array | DeviceArray) -> FeedError:
     if dtype == STRING:
         return FeedError(f"input {name!r} must hold strings, but holds {array.dtype.name}")
     return FeedError(f"input {name!r} must be {dtype.name}, but is {array.dtype.name}; convert it with astype()")
@@ -78,7 +83,7 @@ def _wrong_element_type(name: str, dtype: DType, array: Array) -> FeedError:
 def check_shapes(inputs: Mapping[str, Output], arguments: Sequence[Any]) -> None:
     sizes: dict[Symbol, Size] = {}
     for value, argument in zip(inputs.values(), arguments, strict=True):
-        bind_symbols(value.type, type_of(argument), sizes)
+        bind_symbols(value.type, type_of(stand_in(argument)), sizes)
     for (name, value), argument in zip(inputs.items(), arguments, strict=True):
         if isinstance(value.type, TensorType):
             _check_shape(name, value.type, argument.shape, (substitute(size, sizes) for size in value.shape))

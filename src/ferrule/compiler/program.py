@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,9 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import Device, Trace
+from ferrule.backends.device import Device, OwnMemory, Trace, compiling, on_host
 from ferrule.backends.reference import interpret
 from ferrule.compiler.feeds import as_argument, check_shapes, missing_inputs, unknown_name
+from ferrule.compiler.pending import PendingRun
 from ferrule.compiler.plan_cache import CachedStage
 from ferrule.compiler.source import Source
 from ferrule.compiler.stage import Stage, StopTest, Workshop, copied
@@ -20,7 +23,7 @@ from ferrule.ir import Graph, Output, Parameter, TensorType
 from ferrule.ir.sizes import Symbol, as_symbol
 from ferrule.ops.sources import Constant
 
-DEVICES = ("cpu", "reference")
+DEVICES = ("cpu", "opencl", "cuda", "reference")
 # Stand-ins for a size that `shapes` leaves open, tried in turn until the model accepts one.
 EXAMPLE_SIZES = (64, 256, 2)
 
@@ -29,22 +32,40 @@ Shapes = Mapping[str, Sequence[int | str]]
 
 @dataclass(frozen=True)
 class Options:
-    device: str = "cpu"
+    # A name, or a pyopencl queue.
+    device: Any = "cpu"
     threads: int | None = None
     precision: str = "full"
 
     def __post_init__(self) -> None:
-        if self.device not in DEVICES:
+        if self.family not in DEVICES:
             raise UnsupportedError(f"there is no device {self.device!r}; choose from {', '.join(DEVICES)}")
         if self.precision not in ("full", "half"):
             raise UnsupportedError(f"there is no precision {self.precision!r}; choose 'full' or 'half'")
         if self.threads is not None and (not isinstance(self.threads, int | np.integer) or self.threads < 1):
             raise UnsupportedError(f"threads={self.threads!r} is not possible; give 1 or more, or None for every core")
 
-    def open_device(self) -> Device:
-        from ferrule.backends.cpu import Cpu  # Here, so that importing ferrule does not load LLVM.
+    @property
+    def family(self) -> str | None:
+        """The device's name without its number."""
+        if isinstance(self.device, str):
+            return re.sub(r"^(opencl|cuda):[0-9]{1,4}\Z", r"\1", self.device)
+        return "opencl" if isinstance(self.device, getattr(sys.modules.get("pyopencl"), "CommandQueue", ())) else None
 
-        return Cpu(self.threads, half=self.precision == "half")
+    def open_device(self) -> Device:
+        """Imports late, so that importing ferrule loads no LLVM, and under the lock, so that no fork cuts one short."""
+        with compiling():
+            if self.family == "opencl":
+                from ferrule.backends.gpu.opencl.driver import open_opencl
+
+                return open_opencl(self.device, half=self.precision == "half")
+            if self.family == "cuda":
+                from ferrule.backends.gpu.cuda import open_cuda
+
+                return open_cuda(self)
+            from ferrule.backends.cpu import Cpu
+
+            return Cpu(self.threads, half=self.precision == "half")
 
 
 @dataclass(frozen=True)
@@ -59,17 +80,22 @@ class _Route:
 class Program:
     """Made by `ferrule.compile`. Machine code is generated on the first run, and again only as new sizes need it.
 
-    Any number of threads may run one program at once. It survives `fork`, and pickles as its graph and options.
+    Any number of threads may run one program at once. It pickles as its graph and options, and on the CPU
+    it survives `fork`.
     """
 
     def __init__(self, source: Source, options: Options) -> None:
         self._source, self._options = source, options
         self._output_names = source.output_names
         self._workshop = None if options.device == "reference" else Workshop(options.open_device())
+        device = self._workshop and self._workshop.device
+        self._memory = device if isinstance(device, OwnMemory) else None
         self._routes: dict[tuple[str, ...], _Route] = {}
         self._routes_by_set: dict[frozenset[str], _Route] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if not isinstance(self._options.device, str):
+            raise UnsupportedError("a program on your own queue cannot be pickled; compile it for 'opencl' instead")
         return type(self), (self._source, self._options)
 
     @property
@@ -92,13 +118,24 @@ class Program:
 
     def run(self, feeds: Mapping[str, Any], should_stop: StopTest = None) -> dict[str, Any]:
         """New arrays by output name. `should_stop` is polled between stages and trips of a loop."""
+        results = self._launch(feeds, should_stop)
+        return results if self._memory is None else {name: on_host(value) for name, value in results.items()}
+
+    def start(self, feeds: Mapping[str, Any]) -> PendingRun:
+        """Enqueue a run on a GPU and return without waiting for it. Any other device has finished by then."""
+        return PendingRun(self._launch(feeds, None), self._memory)
+
+    def _argument(self, name: str, type: Any, value: Any) -> Any:
+        return as_argument(name, type, (self._memory and self._memory.adopt(name, value)) or value)
+
+    def _launch(self, feeds: Mapping[str, Any], should_stop: StopTest) -> dict[str, Any]:
         route = self._route(feeds)
         arguments = []
         for name, type, dtype in route.inputs:
             value = feeds[name]
             ready = value.__class__ is np.ndarray and value.dtype is dtype
             if not (ready and (flags := value.flags).c_contiguous and flags.aligned):
-                value = as_argument(name, type, value)
+                value = self._argument(name, type, value)
             arguments.append(value)
         try:
             return dict(zip(self._output_names, route.run(arguments, should_stop), strict=True))
@@ -113,7 +150,7 @@ class Program:
         if route.stage is None:
             raise UnsupportedError("only generated code can be profiled; use the cpu device and feed every input")
         trace: Trace = []
-        route.stage.run([as_argument(name, type, feeds[name]) for name, type, _ in route.inputs], None, trace)
+        route.stage.run([self._argument(name, type, feeds[name]) for name, type, _ in route.inputs], None, trace)
         return trace
 
     def _route(self, feeds: Mapping[str, Any]) -> _Route:

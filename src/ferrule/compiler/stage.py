@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ferrule.backends.device import Call, Device, Executable, Trace, Work, compiling
+from ferrule.backends.device import Call, Device, DeviceArray, Executable, Trace, Work, compiling, on_host
 from ferrule.backends.reference.interpreter import evaluate_node
 from ferrule.compiler.partition import partition
 from ferrule.compiler.signature import Observation, Signature, generalize
@@ -109,7 +109,9 @@ class Stage:
                 sizes = dict(sizes)
                 for node, sources, regions in variant.host_steps:
                     run_region, start = partial(_run_region, regions, should_stop, trace), time.perf_counter()
-                    results = evaluate_node(node, [values[index] for index in sources], sizes, None, run_region)
+                    results = evaluate_node(
+                        node, [on_host(values[index]) for index in sources], sizes, None, run_region
+                    )
                     values += map(row_major, results)
                     if trace is not None and not regions:
                         trace.append((Work(f"Host {node.op.name}", (), node.origins, 0, 0), start, time.perf_counter()))
@@ -133,13 +135,16 @@ class Stage:
         return binding
 
     def _key(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> Hashable:
-        forms: list[Any] = [(a.shape, a.dtype) if type(a) is np.ndarray else type(a) for a in arguments]
+        forms: list[Any] = [(a.shape, a.dtype) if type(a) is np.ndarray else _form(a) for a in arguments]
         pinned = self.pinned
         return (*forms, inherited, pinned, *[_content(arguments[index]) for index in pinned])
 
-    def _bind(self, arguments: Sequence[Any], inherited: tuple[int, ...]) -> Binding:
+    def _bind(self, given: Sequence[Any], inherited: tuple[int, ...]) -> Binding:
+        arguments = [value if type(value) is np.ndarray else stand_in(value) for value in given]
         symbols = self._learn_symbols(arguments, inherited)
         while True:
+            for index in self.pinned:
+                arguments[index] = on_host(given[index])
             observation, expected_to_vary = self._observe(arguments, symbols)
             for variant in self.variants:
                 if (sizes := variant.signature.match(observation)) is not None:
@@ -279,7 +284,7 @@ class Stage:
 def _run_region(
     regions: list[Stage], should_stop: StopTest, trace: Trace | None, index: int, arguments: Sequence[Any]
 ) -> list[Any]:
-    return regions[index].run(arguments, should_stop, trace)
+    return list(map(on_host, regions[index].run(arguments, should_stop, trace)))
 
 
 def substituted(type: TensorType, sizes: dict[Symbol, Any]) -> Type:
@@ -290,9 +295,18 @@ def _holds_sizes(array: Any) -> bool:
     return array.dtype in (INT32, INT64) and array.size <= SMALL
 
 
+def _form(value: Any) -> Hashable:
+    return (value.shape, value.dtype) if isinstance(value, DeviceArray) else type(value)
+
+
+def stand_in(value: Any) -> Any:
+    """For an array on a device, one of its type in main memory that costs nothing."""
+    return np.broadcast_to(np.zeros((), value.dtype), value.shape) if isinstance(value, DeviceArray) else value
+
+
 def _content(value: Any) -> Hashable:
     if not isinstance(value, np.ndarray):
-        return None
+        return value.numpy().tobytes() if isinstance(value, DeviceArray) else None
     return tuple(value.flat) if value.dtype == STRING else value.tobytes()
 
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.device import Trace
-from ferrule.compiler.feeds import as_argument, check_shapes, unknown_name
+from ferrule.backends.device import DeviceArray, Trace, on_host
+from ferrule.compiler.feeds import check_shapes, unknown_name
 from ferrule.compiler.program import Options, Program, Shapes
 from ferrule.compiler.source import Source
 from ferrule.compiler.stage import StopTest, copied
@@ -43,7 +43,8 @@ class _Link:
         return f"length of {self.input}"
 
     def content(self, held: Mapping[str, Any]) -> Any:
-        return held[self.input] if self.axis is None else self.part(held[self.input], 0, len(held[self.marker]))
+        whole = on_host(held[self.input])
+        return whole if self.axis is None else self.part(whole, 0, len(held[self.marker]))
 
     def capacity(self, held: Mapping[str, Any]) -> int:
         return held[self.input].shape[self.axis]
@@ -126,17 +127,24 @@ class StatefulProgram(Program):
         with self._turn:
             return {link.input: copied(link.content(self._held)) for link in self._links if link.input in self._held}
 
-    def run(self, feeds: Mapping[str, Any], should_stop: StopTest = None) -> dict[str, Any]:
+    def _launch(self, feeds: Mapping[str, Any], should_stop: StopTest) -> dict[str, Any]:
         with self._turn:
             held = self._holding(feeds)
-            results = super().run({**feeds, **held}, should_stop)
+            results = super()._launch({**feeds, **held}, should_stop)
+            if self._memory is not None:
+                for value in results.values():
+                    if isinstance(value, DeviceArray):
+                        value.check()
             new = {link: results.pop(link.output) for link in self._links}
             ends = [len(held[link.marker]) + new[link].shape[link.axis] for link in self._growing]
             if ends and max(ends) >= self._growing[0].capacity(held):
                 self._make_room(held, max(ends))
             markers = {end: np.empty((end, 0), np.uint8) for end in set(ends)}
             for link, end in zip(self._growing, ends, strict=True):
-                link.part(held[link.input], len(held[link.marker]), end)[...] = new.pop(link)
+                if self._memory is None:
+                    link.part(held[link.input], len(held[link.marker]), end)[...] = new.pop(link)
+                else:
+                    held[link.input].write_part(link.axis, len(held[link.marker]), new.pop(link))
                 held[link.marker] = markers[end]
             self._held = held | {link.input: value for link, value in new.items()}
             return results
@@ -158,7 +166,7 @@ class StatefulProgram(Program):
             raise FeedError(f"feeds must be a dict of arrays by input name, not {type(feeds).__name__}")
         held, fed = dict(self._held), [link for link in self._links if link.input in feeds]
         for link in fed:
-            held[link.input] = value = as_argument(link.input, link.type, feeds[link.input])
+            held[link.input] = value = self._argument(link.input, link.type, feeds[link.input])
             check_shapes({link.input: Parameter(link.input, link.type)()}, [value])
             if link.axis is not None:
                 held[link.marker] = np.empty((value.shape[link.axis], 0), np.uint8)
@@ -173,3 +181,5 @@ class StatefulProgram(Program):
             shape = [*content.shape[:axis], max(2 * length, LEAST_CAPACITY), *content.shape[axis + 1 :]]
             held[link.input] = np.zeros(shape, content.dtype)
             link.part(held[link.input], 0, content.shape[axis])[...] = content
+            if self._memory is not None:
+                held[link.input] = self._memory.upload(held[link.input])

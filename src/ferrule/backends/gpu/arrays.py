@@ -72,9 +72,6 @@ class GpuArray(DeviceArray):
             self.driver.read(self.memory, array)
         return array
 
-    def exported(self) -> object:
-        return self.driver.export(self.memory, self.shape, self.dtype)
-
     def write_part(self, axis: int, start: int, part: Array | DeviceArray) -> None:
         source, entry = GpuArray.of(self.driver, part), math.prod(self.shape[axis + 1 :]) * self.dtype.itemsize
         rows, row_bytes = math.prod(self.shape[:axis]), source.shape[axis] * entry

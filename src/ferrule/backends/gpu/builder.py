@@ -8,6 +8,9 @@ from ferrule.backends.gpu.target import GpuTarget
 from ferrule.ir import DType
 from ferrule.llvm.builder import Builder, Pointer, Value
 
+# Before a function's name in a formula, this asks for the device's own version and not for `llvm.maths`.
+BUILT_IN = "built_in_"
+
 
 class GpuBuilder(Builder, ABC):
     """One kernel, run by a one-dimensional grid of groups of `group` work-items.

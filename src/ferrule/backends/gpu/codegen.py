@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from ferrule.backends.cpu.kernels import ordered
 from ferrule.backends.cpu.kernels.reduce import Reduction, RowWise
-from ferrule.backends.gpu.builder import GpuBuilder
+from ferrule.backends.gpu.builder import BUILT_IN, GpuBuilder
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.backends.gpu.kernels import attention, elementwise, product, reduce, window
@@ -17,8 +17,8 @@ from ferrule.backends.gpu.target import GpuTarget
 from ferrule.backends.gpu.tuning import Tuning, group_sizes, kernel_key
 from ferrule.ir import DType, Size
 from ferrule.ir.sizes import Expression
-from ferrule.lower.formula import Site
-from ferrule.lower.steps import Kernel, Map, with_leaves
+from ferrule.lower.formula import Apply, Formula, Site
+from ferrule.lower.steps import Kernel, Map, Store, with_leaves
 from ferrule.lower.views import Address, Buffer
 
 Template: TypeAlias = Callable[[Any, GpuEmitter], None]
@@ -33,7 +33,7 @@ TEMPLATES: dict[type, Template] = {
     RowWise: reduce.emit_row_wise,
     ordered.RunningTotal: ordered.emit_running_total,
     ordered.Ranking: ordered.emit_ranking,
-    ordered.Scattering: elementwise.emit_scattering,
+    elementwise.Merging: elementwise.emit_merging,
 }
 
 
@@ -52,6 +52,17 @@ class Launch:
 @cache
 def _placeholder(number: int, dtype: DType) -> Address:
     return Address(Buffer(dtype, number))
+
+
+def _without_float64(value: Any) -> Any:
+    """A kernel with the device's own sine and cosine, since ours reduce the angle in float64."""
+    if isinstance(value, Apply) and value.function in ("sin", "cos"):
+        return replace(value, function=BUILT_IN + value.function)
+    if isinstance(value, Formula):
+        return Formula(value.shape, tuple(map(_without_float64, value.terms)))
+    if isinstance(value, Kernel | Store):
+        return replace(value, **{name: _without_float64(part) for name, part in vars(value).items()})
+    return value
 
 
 class Generator:
@@ -100,5 +111,5 @@ class Generator:
             key = kernel_key(type(kernel).__name__, [view.dtype], getattr(kernel, "source", view).shape)
             (group,) = self.tuning.choose(key, groups)
         k = GpuEmitter(self.builder(self.target), self.target, group)
-        self.templates[type(kernel)](kernel, k)
+        self.templates[type(kernel)](kernel if self.target.has_float64 else _without_float64(kernel), k)
         return Launch(Code(k.f.text(), k.f.group), k.groups, k.parameters, k.scratches, list(k.limited), [], key)

@@ -6,6 +6,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from ferrule.backends.cpu.quantized import integer_product, quantized_product
 from ferrule.backends.cpu.requantize import requantize_in_one_step
 from ferrule.backends.cpu.scalar import NATIVE_TYPES
@@ -77,3 +79,12 @@ class Gpu(OwnMemory):
     def adopt(self, name: str, value: Any) -> GpuArray | None:
         content = self.driver.adopt(name, value)
         return None if content is None else GpuArray(self.driver, *content)
+
+    def exported(self, value: Any) -> Any:
+        if not isinstance(value, np.ndarray | GpuArray) or value.dtype not in NATIVE_TYPES:
+            return value
+        array = self.upload(value)
+        return self.driver.export(array.memory, array.shape, array.dtype)
+
+    def finish(self) -> None:
+        self.driver.finish()

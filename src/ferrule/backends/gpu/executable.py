@@ -43,8 +43,8 @@ class Machine:
         self.weights: weakref.WeakValueDictionary[str, _Weight] = weakref.WeakValueDictionary()
         self.arena: Memory = None
         self.arena_bytes = -1
-        # If set, timed runs append to it each launch's tuning key and seconds.
-        self.timings: list[tuple[str, float]] | None = None
+        # If set, timed runs add each launch's seconds to it, under its tuning key.
+        self.timings: dict[str, float] | None = None
 
     def weight(self, content: Array) -> _Weight:
         """Variants that pack a weight alike share it on the device."""
@@ -142,8 +142,8 @@ class GpuCall:
                 end, shape = time.perf_counter(), tuple(map(number, work.shape))
                 work = replace(work, shape=shape, operations=number(work.operations), traffic=number(work.traffic))
                 trace.append((work, start, end))
-                if self.machine.timings is not None:
-                    self.machine.timings.append((entry.key, end - start))
+                if (timings := self.machine.timings) is not None:
+                    timings[entry.key] = timings.get(entry.key, 0) + end - start
 
         return self._run(inputs, one_by_one)
 

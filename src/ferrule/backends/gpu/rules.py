@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.backends.cpu import requantize, rules
 from ferrule.backends.cpu.quantized import ByteProduct
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.backends.gpu import products
 from ferrule.backends.gpu.kernels import attention
+from ferrule.backends.gpu.kernels.elementwise import Merging
 from ferrule.ir import Node
 from ferrule.ir.types import FLOAT32
-from ferrule.lower.formula import Formula
+from ferrule.lower.formula import Formula, Load, counting
 from ferrule.lower.lowering import Lowering, Rule, lower_append
 from ferrule.lower.steps import Store
 from ferrule.lower.views import temporary
+from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.state import Append
 
 # Work is shared out by queries, so fewer are better served by the products and the softmax that define attention.
@@ -43,6 +47,40 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     return Formula.of(result).cast(value.dtype)
 
 
+def _axis_told_apart(lowering: Lowering, index: Formula) -> int | None:
+    """The one axis along which an index varies, if it is sure to name another entry at each position."""
+    load = index.terms[-1]
+    if len(index.terms) > 1 or not isinstance(load, Load):
+        return None
+    moving = [axis for axis, stride in enumerate(load.strides) if stride != 0]
+    if len(moving) != 1:
+        return None
+    if (array := lowering.constant_array(index)) is None:
+        return moving[0] if load.source == 0 and load.strides[moving[0]] == 1 else None
+    line = array[tuple(slice(None) if axis in moving else 0 for axis in range(array.ndim))]
+    return moving[0] if line.min() >= 0 and len(np.unique(line)) == len(line) else None
+
+
+def lower_scatter(lowering: Lowering, node: Node) -> Formula:
+    """Without atomics, so that every run gives the same bits: only updates that cannot meet go side by side."""
+    assert isinstance(node.op, ops.Scatter)
+    original, updates, *indices = (lowering.formulas[source] for source in node.sources)
+    result = temporary(register_type(original.dtype), original.shape)
+    lowering.write(original.cast(result.dtype), result)
+    selection = broadcast_shapes(*(index.shape for index in indices))
+    shape = (*selection, *original.shape[len(indices) :])
+    if 0 not in shape:
+        indices = [index.broadcast(selection) for index in indices]
+        told_apart = {_axis_told_apart(lowering, index) for index in indices}
+        is_apart = [True, *(axis in told_apart or axis >= len(selection) for axis in range(len(shape)))]
+        order = sorted(range(len(is_apart)), key=lambda axis: not is_apart[axis])
+        offsets = counting(result).gathered(0, indices, shape, str(node))
+        updates, offsets = (f.broadcast((1, *shape)).transposed(order) for f in (updates.cast(result.dtype), offsets))
+        contiguous = len(shape) > len(selection)
+        lowering.emit(Merging(Store.plain(result), updates, offsets, node.op.combine, sum(is_apart), contiguous))
+    return Formula.of(result).cast(original.dtype)
+
+
 def lower_byte_product(lowering: Lowering, node: Node) -> Formula:
     assert isinstance(node.op, ByteProduct)
     return lowering.rules[type(node.op.product)](lowering, node)
@@ -62,5 +100,5 @@ RULES: dict[type, Rule] = {
     ops.Normalize: rules.lower_row_wise,
     ops.Cumulative: rules.lower_along_axis,
     ops.ArgSort: rules.lower_along_axis,
-    ops.Scatter: rules.lower_scatter,
+    ops.Scatter: lower_scatter,
 }
