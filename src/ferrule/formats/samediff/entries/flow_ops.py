@@ -1,0 +1,35 @@
+"""Small ops that go with control flow."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+from ferrule import ops
+from ferrule.errors import RunError
+from ferrule.formats.onnx.entries.arguments import scalar
+from ferrule.formats.samediff.entries.registry import nd4j_op
+from ferrule.formats.samediff.records import Arguments
+from ferrule.ir import Output
+from ferrule.ir.types import BOOL
+
+# Their outputs are dummies, which only order other nodes.
+WITHOUT_RESULT = ("noop", "Assert")
+
+
+@nd4j_op(*WITHOUT_RESULT)
+def nothing(arguments: Arguments, *inputs: Output) -> Output:
+    return ops.constant(True)
+
+
+@nd4j_op("loop_cond")
+def predicate(arguments: Arguments, value: Output) -> Output:
+    """Also what a switch makes of its second input, which is a float in legacy files."""
+    return ops.cast(scalar(value, "a predicate"), BOOL)
+
+
+def refuse_merge(*values: Any) -> NoReturn:
+    """Saved graphs refer to this function by name."""
+    raise RunError(
+        "both of its inputs are live, so the file does not say which to take; "
+        "files from before October 2019 lack the control dependencies that decide it, so save the graph again"
+    )

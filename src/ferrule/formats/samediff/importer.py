@@ -1,0 +1,222 @@
+"""From a file's records to a graph, with its branches as If and its frames as Loop."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from ferrule import ops
+from ferrule.errors import FerruleError, LimitError, ModelError
+from ferrule.formats.onnx.entries.control import _form, _joined
+from ferrule.formats.samediff.entries.flow_ops import refuse_merge
+from ferrule.formats.samediff.linking import Item, Links
+from ferrule.formats.samediff.liveness import MAX_NESTING, Condition, Conditions, Frame, Liveness
+from ferrule.formats.samediff.operations import now_or_later
+from ferrule.formats.samediff.records import Arguments, FlatGraph, TensorId, Variable
+from ferrule.formats.variables import trainable
+from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, TensorType, Type
+from ferrule.ir.node import originating
+from ferrule.ir.sizes import fresh_symbol
+from ferrule.ir.types import BOOL, INT64, highest, renew_symbols, type_of
+from ferrule.ops.known import known
+from ferrule.ops.opaque import Host, If, Loop
+from ferrule.ops.sources import Constant
+
+# A loop's condition is built twice, and its body again if a type widens, so nesting multiplies the work.
+WORK_PER_ITEM, LEAST_WORK = 200, 20_000
+_HANDING_ON = ("switch", "enter", "next_iteration")
+
+
+@dataclass(eq=False)
+class _Region:
+    """A graph under construction, with a parameter for each outer value that it has read."""
+
+    outer: _Region | None = None
+    captured: dict[Output, Output] = field(default_factory=dict)
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.outer is None else self.outer.depth + 1
+
+    def capture(self, value: Output, home: _Region) -> Output:
+        if home is self or self.outer is None:
+            return value
+        if isinstance(value.op, Constant):
+            return value.op()
+        return self.parameter_for(self.outer.capture(value, home))
+
+    def parameter_for(self, value: Output) -> Output:
+        if value not in self.captured:
+            self.captured[value] = Parameter(f"outer {len(self.captured)}", renew_symbols(value.type))()
+        return self.captured[value]
+
+
+@dataclass(eq=False)
+class _Scope:
+    """The values that have been built while `conditions` hold."""
+
+    region: _Region
+    conditions: Conditions = frozenset()
+    outer: _Scope | None = None
+    values: dict[TensorId, Output] = field(default_factory=dict)
+
+    def within(self, region: _Region, *conditions: Condition) -> _Scope:
+        if region.depth > MAX_NESTING:
+            raise LimitError(f"branches and loops are nested more than {MAX_NESTING} deep, which is the limit")
+        return _Scope(region, self.conditions.union(conditions), self)
+
+    def owner(self, tensor: TensorId) -> _Scope | None:
+        return self if tensor in self.values else self.outer and self.outer.owner(tensor)
+
+
+class _Builder:
+    def __init__(self, links: Links) -> None:
+        self.links, self.flow = links, Liveness(links)
+        self.work = LEAST_WORK + WORK_PER_ITEM * len(links.items)
+
+    def value(self, tensor: TensorId, scope: _Scope) -> Output:
+        if (owner := scope.owner(tensor)) is None:
+            raise ModelError(
+                f"{self.links.items[tensor[0]].label} exists only inside a branch or a loop, but is needed outside it; "
+                "use the merge or the exit that follows it"
+            )
+        return scope.region.capture(owner.values[tensor], owner.region)
+
+    def build(self, wanted: Sequence[TensorId], scope: _Scope) -> list[Output]:
+        """Build here all that `wanted` needs and that is live here. What needs more conditions is left to a region."""
+        items, flow = self.links.items, self.flow
+        needed, stack = set(), list(wanted)
+        while stack:
+            self.work -= 1
+            if (tensor := stack.pop()) not in needed and scope.owner(tensor) is None:
+                needed.add(tensor)
+                stack += flow.sources(items[tensor[0]])
+        if self.work < 0:
+            raise LimitError("the graph's branches and loops share so much that they cannot be told apart in time")
+        live = sorted((t for t in needed if flow.conditions[t] <= scope.conditions), key=lambda t: flow.position[t[0]])
+        merges: dict[tuple[int, TensorId], list[int]] = {}
+        for id, _ in live:
+            if id in flow.choices:
+                merges.setdefault((flow.depth[id], flow.choices[id].predicate), []).append(id)
+        for tensor in live:
+            if tensor in scope.values:
+                continue
+            item = items[tensor[0]]
+            try:
+                with originating([item.label]):
+                    if choice := flow.choices.get(item.id):
+                        self._branch(merges[flow.depth[item.id], choice.predicate], choice.predicate, scope)
+                    elif item.op == "exit":
+                        self._loop(flow.frame_of[item.id], scope)
+                    else:
+                        scope.values.update(self._plain(item, tensor, scope))
+            except FerruleError as error:
+                raise (error if item.label in str(error) else type(error)(f"{item.label}: {error}")) from None
+        return [self.value(tensor, scope) for tensor in wanted]
+
+    def _plain(self, item: Item, tensor: TensorId, scope: _Scope) -> Iterable[tuple[TensorId, Output]]:
+        if item.op in _HANDING_ON or item.id in self.flow.only_input:
+            return [(tensor, self.value(self.flow.only_input.get(item.id, item.inputs[0]), scope))]
+        inputs = [self.value(source, scope) for source in item.inputs]
+        if item.op == "merge":
+            return [(tensor, Host((_joined(*(value.type for value in inputs)),), "merge", refuse_merge)(*inputs))]
+        if item.scalar is not None:
+            dtype = inputs[0].type.dtype if inputs else None
+            inputs.append(Constant(item.scalar if dtype is None else item.scalar.astype(dtype))())
+        results = now_or_later(item.op or "", item.arguments, inputs, scope.region.depth > 0)
+        return zip(item.outputs, results, strict=True)
+
+    def _predicate(self, tensor: TensorId, scope: _Scope) -> Output:
+        return now_or_later("loop_cond", Arguments(types=(0,)), self.build([tensor], scope), scope.region.depth > 0)[0]
+
+    def _branch(self, merges: Sequence[int], predicate: TensorId, scope: _Scope) -> None:
+        choices = [self.flow.choices[id] for id in merges]
+        sides = {True: [choice.then for choice in choices], False: [choice.otherwise for choice in choices]}
+        condition = self._predicate(predicate, scope)
+        if isinstance(condition.op, Constant) and (taken := known(condition)) is not None:
+            results = self.build(sides[bool(taken)], scope.within(scope.region, (predicate, bool(taken))))
+        else:
+            regions = {side: _Region(scope.region) for side in sides}
+            built = {side: self.build(sides[side], scope.within(regions[side], (predicate, side))) for side in sides}
+            shared = list(regions[True].captured | regions[False].captured)
+            graphs = tuple(_closed(map(regions[side].parameter_for, shared), built[side]) for side in sides)
+            types = tuple(_joined(a.type, b.type) for a, b in zip(built[True], built[False], strict=True))
+            results = Node(If(types, graphs), [condition, *shared]).outputs
+        scope.values.update(zip(((id, 0) for id in merges), results, strict=True))
+
+    def _trip(
+        self, frame: Frame, carried: Sequence[Output], scope: _Scope, region: _Region, *more: Condition
+    ) -> _Scope:
+        inner = scope.within(region, frame.id, *more)
+        inner.values.update(zip(((id, 0) for id in frame.merges), carried, strict=True))
+        return inner
+
+    def _loop(self, frame: Frame, scope: _Scope) -> None:
+        """A frame tests before each trip and a Loop after it, so the test is built twice."""
+        firsts = [self.value(tensor, scope) for tensor in frame.firsts]
+        starts = self._predicate(frame.predicate, self._trip(frame, firsts, scope, scope.region))
+        types = [renew_symbols(value.type) for value in firsts]
+        while True:  # Types only widen, so this ends.
+            region = _Region(scope.region)
+            carried = [Parameter(f"carried {number}", type)() for number, type in enumerate(types)]
+            nexts = self.build(frame.nexts, self._trip(frame, carried, scope, region, (frame.predicate, True)))
+            wider = [_joined(type, value.type) for type, value in zip(types, nexts, strict=True)]
+            if list(map(_form, wider)) == list(map(_form, types)):
+                break
+            types = wider
+        goes_on = self._predicate(frame.predicate, self._trip(frame, nexts, scope, region))
+        counters = [Parameter("trip", TensorType(INT64, ()))(), Parameter("condition", TensorType(BOOL, ()))()]
+        body = _closed([*counters, *carried, *region.captured.values()], [goes_on, *nexts])
+        inputs = [ops.constant(highest(INT64), INT64), starts, *firsts, *region.captured]
+        lasts = dict(zip(frame.merges, Node(Loop(tuple(types), (body,), len(types)), inputs).outputs, strict=True))
+        scope.values.update({(item.id, 0): lasts[self.flow.root(item.inputs[0])[0]] for item in frame.exits})
+
+
+def _closed(inputs: Iterable[Output], results: Sequence[Output]) -> Graph:
+    return Graph(inputs, {str(number): value for number, value in enumerate(results)})
+
+
+def _source(variable: Variable, name: str, is_fed: bool, is_legacy: bool) -> Output:
+    array, shape = variable.array, variable.shape
+    if array is None and not is_fed:
+        raise ModelError(f'the {variable.kind} variable "{name}" has no value; save the graph with its weights')
+    if array is not None and not is_fed:
+        return trainable(name, array) if variable.kind == "trainable" else Constant(array)()
+    type: Type = OpaqueType("tensor", variable.dtype)
+    if array is not None:
+        # A stored value is only a sample, so it fixes the shape only where the file says the same.
+        type = type_of(array) if shape == array.shape and not is_legacy else type
+    elif shape is not None and variable.dtype is not None:
+        type = TensorType(variable.dtype, tuple(size if size > 0 else fresh_symbol() for size in shape))
+    return Parameter(name, type, array)()
+
+
+def import_graph(record: FlatGraph, outputs: Sequence[str] | None) -> Graph:
+    links = Links(record)
+    for tensor in record.outputs:
+        links.require(tensor, "the list of outputs")
+    builder = _Builder(links)
+    if outputs is not None:
+        wanted = {name: links.find(name, "the outputs include") for name in outputs}
+    else:
+        tensors = record.outputs or [tensor for tensor in links.unread() if not builder.flow.conditions[tensor]]
+        wanted = {links.names[tensor][0]: tensor for tensor in tensors}
+    links.require_known(wanted.values())
+
+    scope, inputs, fed = _Scope(_Region()), [], set(record.placeholders)
+    for item in links.items.values():
+        if (variable := item.variable) is not None:
+            is_fed = variable.kind == "placeholder" or variable.name in fed
+            with originating([item.label]):
+                value = _source(variable, links.names[item.id, 0][0], is_fed, record.is_legacy)
+            scope.values[item.id, 0] = value
+            inputs += [value] if isinstance(value.op, Parameter) else []
+    results = builder.build(list(wanted.values()), scope)
+    for tensor, value in scope.values.items():
+        value.tensor.names += [name for name in links.names[tensor] if name not in value.tensor.names[:2]]
+    about = {"loss_variables": list(record.loss_variables), "training_config": record.training_config}
+    graph = Graph(inputs, zip(wanted, results, strict=True), metadata={"samediff": about})
+    if outputs is not None:
+        read = {source for node in graph.nodes() for source in node.sources}
+        graph.inputs = {name: value for name, value in graph.inputs.items() if value in read}
+    return graph
