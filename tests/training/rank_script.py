@@ -1,0 +1,48 @@
+"""Trains the same on any number of ranks, with 8 samples to a batch among them, and saves what each ends with."""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from mpi4py import MPI
+
+from ferrule import nn, train
+
+
+class Model(nn.Module):
+    def __init__(self):
+        self.messages, self.head = nn.Kipf(3, nn.tanh), nn.Dense(1)
+
+    def __call__(self, graphs):
+        graphs = self.messages(graphs)
+        return graphs, self.head(nn.sum_vertices(graphs))
+
+
+def main(folder, fail):
+    world, generator = MPI.COMM_WORLD, np.random.default_rng(0)
+    sizes, results = generator.integers(2, 9, 19), {}
+    graphs = [nn.GraphData(generator.normal(size=(n, 3)), [(i, i + 1) for i in range(n - 1)]) for n in sizes]
+    data = (graphs, ([graph.vertices[::-1] for graph in graphs], sizes / 4))
+    # The last batch has 3 samples, which two ranks share unevenly, or 1, which leaves a rank with none.
+    for count, device in ((19, "cpu"), (17, "reference")):
+        for epochs in (2, 3):
+            model = Model()
+            history = train.fit(
+                model,
+                *train.take(data, 0, count),
+                loss=train.mse,
+                optimizer=train.SGD(0.05, momentum=0.9, clip_norm=1),
+                batch_size=8 // world.size,
+                epochs=epochs,
+                validation=train.take(data, 0, 9) if device == "reference" else None,
+                callbacks=[lambda *_: 1 / 0] if fail and world.rank else [],
+                checkpoint=folder / f"{count} on {world.size}.ferrule",
+                device=device,
+            )
+        parts = [*history.values(), *(variable.value.ravel() for variable in model.variables().values())]
+        results[str(count)] = np.concatenate(parts)
+    np.savez(folder / f"{world.rank} of {world.size}.npz", **results)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), len(sys.argv) > 2)
