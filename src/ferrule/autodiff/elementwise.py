@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ferrule import ops
 from ferrule.autodiff.values import sum_to
 from ferrule.ir import Output
-from ferrule.ops.known import constant_scalar
+from ferrule.ops.known import constant_scalar, is_small, known
 
 # Functions whose derivative is zero wherever they have one.
 STEPS = frozenset({"floor", "ceil", "round", "sign"})
@@ -40,12 +40,10 @@ _UNARY: dict[str, Callable[[Output, Output, Output], Output]] = {
 
 
 def _power_of_base(g: Output, y: Output, a: Output, b: Output) -> Output:
-    exponent = constant_scalar(b)
-    if exponent is None:
-        return g * (b * a ** ops.where(ops.equal(a, 0) & ops.equal(b, 0), 0, b - 1))
-    if exponent in (0, 1):
-        return g * exponent
-    return g * ((a if exponent == 2 else a ** (exponent - 1)) * exponent)
+    lower, exponents = b - 1, known(b) if is_small(b) else None
+    if exponents is None or not exponents.all():  # The slope of a ** 0 is 0, even where a ** -1 is infinite.
+        lower = ops.where(ops.equal(a, 0) & ops.equal(b, 0), 0, lower)
+    return g * (b * a**lower)
 
 
 def _power_of_exponent(g: Output, y: Output, a: Output, b: Output) -> Output:

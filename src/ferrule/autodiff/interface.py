@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 from collections.abc import Mapping, Sequence
 
+from ferrule.autodiff.regions import named_in_regions
 from ferrule.autodiff.reverse import pull_back
 from ferrule.autodiff.values import filled_like, may_be_float, once_typed
 from ferrule.errors import GraphError, ShapeError
@@ -22,7 +23,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Sequence[str] | None = 
     if not isinstance(graph, Graph):
         raise GraphError(f"grad takes a Graph, not {type(graph).__name__}; for values use ferrule.autodiff.gradients")
     graph = graph.copy()
-    values = graph.values()
+    values = named_in_regions(graph) | graph.values()
     if of is None:
         if len(graph.output_names) != 1:
             raise GraphError(f"the graph has the outputs {graph.output_names}; say which to differentiate with of=")
@@ -32,7 +33,7 @@ def grad(graph: Graph, of: str | None = None, wrt: str | Sequence[str] | None = 
     names = [wrt] if isinstance(wrt, str) else list(wrt)
     if not names or len(set(names)) != len(names):
         raise GraphError(f"wrt is {names}; name at least one floating-point value, and each only once")
-    results = gradients(_named(values, of), [_named(values, name) for name in names])
+    results = gradients(_named(values, of), [_named(values | graph.inputs, name) for name in names])
     labels = []
     for name in names:
         label = f"d_{name}"
@@ -62,10 +63,15 @@ def gradients(y: Output, xs: Sequence[Output], seed: Output | None = None) -> li
             raise GraphError(f"only floating-point graph values have gradients, and {value!r} is not one")
     if seed is None:
         seed = filled_like(y, 1)
-    elif isinstance(y.type, TensorType) and isinstance(seed.type, TensorType):
-        if (seed.dtype, seed.rank) != (y.dtype, y.rank) or not all(map(may_be_same, seed.shape, y.shape)):
-            raise ShapeError(f"the seed is {seed.type}, but must have the type of y, which is {y.type}")
+    elif not _may_match(seed, y):
+        raise ShapeError(f"the seed is {seed.type}, but must have the type of y, which is {y.type}")
     return pull_back([y], [seed], xs)
+
+
+def _may_match(a: Output, b: Output) -> bool:
+    if not isinstance(a.type, TensorType) or not isinstance(b.type, TensorType):
+        return True
+    return (a.dtype, a.rank) == (b.dtype, b.rank) and all(map(may_be_same, a.shape, b.shape))
 
 
 def stop_gradient(x: Output) -> Output:

@@ -3,25 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 
 from ferrule import ops
-from ferrule.autodiff.regions import PullBack, inline, parameters_like, region_of, related_parameters
+from ferrule.autodiff.regions import PullBack, parameters_like, region_of
 from ferrule.autodiff.values import flip, may_be_float, shaped_like
-from ferrule.ir import Graph, Node, Output, Size, TensorType
+from ferrule.ir import Node, Output, Size, TensorType
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.sizes import Symbol, substitute
-from ferrule.ops.recurrence import Recurrence, recur
-
-
-@dataclass(frozen=True)
-class GraphCell:
-    """A cell that builds the nodes of a graph."""
-
-    graph: Graph
-
-    def __call__(self, *inputs: Output) -> list[Output]:
-        return inline(self.graph, inputs)
+from ferrule.ops.recurrence import GraphCell, Recurrence, cell_parameters, recur
 
 
 class _Records:
@@ -77,7 +66,7 @@ def through_recurrence(
     first = [ops.full(node.output(index).shape[1:], 0, node.sources[index].dtype) for index in moving]
     types = [TensorType(x.dtype, x.shape) for x in first] + [TensorType(x.dtype, x.shape[1:]) for x in sequences]
     types += [TensorType(x.dtype, x.shape) for x in unchanging]
-    parameters = related_parameters(types)
+    parameters = cell_parameters(types)
     sizes: dict[Symbol, Size] = {}
     for parameter, type in zip(parameters, types, strict=True):
         bind_symbols(parameter.type, type, sizes)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from ferrule.errors import UnsupportedError
-from ferrule.ir import Graph, Node, Op, Output, Parameter, Result, Size, TensorType
+from ferrule.ir import Graph, Node, Op, Output, Parameter, Result, Size
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import originating
-from ferrule.ir.sizes import Symbol, fresh_symbol
+from ferrule.ir.sizes import Symbol
 from ferrule.ir.types import renew_symbols
 from ferrule.ops.opaque import Control
 from ferrule.ops.sources import Constant
@@ -20,16 +20,6 @@ PullBack = Callable[[Sequence[Output], Sequence[Output], Sequence[Output]], list
 
 def parameters_like(values: Iterable[Output], label: str) -> list[Output]:
     return [Parameter(f"{label} {n}", renew_symbols(value.type))() for n, value in enumerate(values)]
-
-
-def related_parameters(types: Iterable[TensorType]) -> list[Output]:
-    """Parameters whose sizes are plain symbols, shared wherever the given sizes are written alike."""
-    symbols: dict[Size, Size] = {}
-    parameters = []
-    for number, type in enumerate(types):
-        shape = [size if isinstance(size, int) else symbols.setdefault(size, fresh_symbol()) for size in type.shape]
-        parameters.append(Parameter(str(number), TensorType(type.dtype, tuple(shape)))())
-    return parameters
 
 
 def region_of(inputs: Iterable[Output], results: Iterable[Output]) -> Graph:
@@ -49,10 +39,10 @@ def inline(region: Graph, arguments: Sequence[Output], stored: Mapping[Op, Outpu
         elif not isinstance(node.op, Parameter | Result):
             with originating(node.origins):
                 copy = Node(node.op.with_sizes(sizes), [values[source] for source in node.sources])
-                if inner := stored_in_regions(node.op, stored):
-                    copy = _with_inputs(copy, {op: value for op, value in stored.items() if value in inner})
+                if stored_in_regions(node.op, stored):
+                    copy = with_stored_as_inputs(copy, stored)
             for old, new in zip(node.outputs, copy.outputs, strict=True):
-                values[old] = new
+                values[old], new.tensor.names = new, list(old.tensor.names)
                 if node.op.opaque:
                     bind_symbols(old.type, new.type, sizes)
     return [values[value] for value in region.output_values]
@@ -65,24 +55,38 @@ def _inner_nodes(op: Op) -> Iterator[Node]:
             yield from _inner_nodes(node.op)
 
 
+def _inner_constants(nodes: Iterable[Node]) -> list[Output]:
+    return [inner.output() for node in nodes for inner in _inner_nodes(node.op) if isinstance(inner.op, Constant)]
+
+
+def named_in_regions(graph: Graph) -> dict[str, Output]:
+    """A value outside for each constant that has a name inside a region."""
+    return {name: value.op().named(name) for value in _inner_constants(graph.nodes()) for name in value.tensor.names}
+
+
+def stand_for(xs: Iterable[Output], nodes: Iterable[Node]) -> dict[Op, Output]:
+    """The constants in the regions of `nodes` that are one of `xs`: those with the same op, or the same name."""
+    constants = [x for x in xs if isinstance(x.op, Constant)]
+    same: dict[Op | str, Output] = {key: x for x in constants for key in (x.op, *x.tensor.names)}
+    inner = _inner_constants(nodes) if constants else []
+    return {value.op: same[key] for value in inner for key in (value.op, *value.tensor.names) if key in same}
+
+
 def stored_in_regions(op: Op, stored: Mapping[Op, Output]) -> list[Output]:
     """The values in `stored` whose constants the op's regions use."""
     used = [node.op for node in _inner_nodes(op) if isinstance(node.op, Constant)] if stored else []
     return list(dict.fromkeys(stored[constant] for constant in used if constant in stored))
 
 
-def with_stored_as_inputs(node: Node, constants: Sequence[Output]) -> Node:
-    """A control node like `node` whose regions take these constants as their last inputs."""
-    return _with_inputs(node, {value.op: value for value in constants})
-
-
-def _with_inputs(node: Node, stored: Mapping[Op, Output]) -> Node:
+def with_stored_as_inputs(node: Node, stored: Mapping[Op, Output]) -> Node:
+    """A control node like `node`, with `stored_in_regions` as further inputs."""
     assert isinstance(node.op, Control)
-    regions = []
+    regions, values = [], stored_in_regions(node.op, stored)
     for region in node.op.regions:
-        old, new = parameters_like(region.inputs.values(), "input"), parameters_like(stored.values(), "stored")
-        regions.append(region_of([*old, *new], inline(region, old, dict(zip(stored, new, strict=True)))))
-    return Node(replace(node.op, regions=tuple(regions)), [*node.sources, *stored.values()])
+        old, new = parameters_like(region.inputs.values(), "input"), parameters_like(values, "stored")
+        inside = {op: new[values.index(value)] for op, value in stored.items() if value in values}
+        regions.append(region_of([*old, *new], inline(region, old, inside)))
+    return Node(replace(node.op, regions=tuple(regions)), [*node.sources, *values])
 
 
 def require_repeatable(nodes: Iterable[Node]) -> None:

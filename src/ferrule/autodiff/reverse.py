@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ferrule import ops
 from ferrule.autodiff import control, recurrence
 from ferrule.autodiff.elementwise import STEPS
-from ferrule.autodiff.regions import require_repeatable, stored_in_regions, with_stored_as_inputs
+from ferrule.autodiff.regions import require_repeatable, stand_for, stored_in_regions, with_stored_as_inputs
 from ferrule.autodiff.rules import RULES
 from ferrule.autodiff.values import Piece, filled_like, may_be_float, shaped_like, total
 from ferrule.errors import UnsupportedError
@@ -30,7 +30,7 @@ def _pull_back(
     ys: Sequence[Output], seeds: Sequence[Output], xs: Sequence[Output], outside: Collection[Node]
 ) -> list[Output]:
     order = ancestors([y.node for y in ys], outside)
-    stored = {x.op: x for x in xs if isinstance(x.op, ops.Constant)}
+    stored = stand_for(xs, order)
     # A region has its own nodes for the constants that it uses, so those count as further inputs.
     reads = {node: [*node.sources, *stored_in_regions(node.op, stored)] for node in order}
     varying, coded = _varying(reads, xs)
@@ -54,7 +54,7 @@ def _pull_back(
         with originating(f"gradient of {origin}" for origin in node.origins):
             given = {value.index: gradient(value) for value in node.outputs if value in parts}
             if len(inputs) > len(node.sources):
-                node = with_stored_as_inputs(node, inputs[len(node.sources) :])
+                node = with_stored_as_inputs(node, stored)
             for index, part in zip(wanted, _through(node, given, wanted), strict=True):
                 parts.setdefault(inputs[index], []).append(part)
     return [gradient(x) if x in parts else filled_like(x) for x in xs]
@@ -76,13 +76,13 @@ def _varying(reads: Mapping[Node, list[Output]], xs: Sequence[Output]) -> tuple[
         encoder = next((coded[value] for value in inputs if value in coded), None)
         if encoder is None and varying.isdisjoint(inputs):
             continue
-        if isinstance(node.op, ops.Bitcast) or "Quantize" in node.op.name:  # By name, since it may be deferred.
-            encoder = encoder or node
+        encodes = isinstance(node.op, ops.Bitcast) or "Quantize" in node.op.name  # By name, since it may be deferred.
         for value in node.outputs:
-            if value.type.dtype is None or is_float(value.type.dtype):
+            dtype = value.type.dtype
+            if dtype is None or is_float(dtype):
                 varying.add(value)
-            elif encoder is not None and value.type.dtype != BOOL:
-                coded[value] = encoder
+            if encodes or (encoder is not None and value not in varying and dtype != BOOL):
+                coded[value] = encoder or node
     return varying, coded
 
 

@@ -14,7 +14,7 @@ from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import example, product
 from ferrule.ir.types import INT64, is_float, is_integer
 from ferrule.lower.formula import Formula, Load, Site, apply
-from ferrule.lower.steps import End, Kernel, Map, Plan, Repeat, Step, Store, fuse_epilogues
+from ferrule.lower.steps import End, Kernel, Map, Plan, Repeat, Step, Store, fuse_epilogues, leaves
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
 from ferrule.ops.recurrence import Recurrence
@@ -262,10 +262,33 @@ class Lowering:
     @contextmanager
     def _loop(self, repeat: Repeat) -> Iterator[None]:
         self.steps.append(Step(repeat, self.origins))
-        copies = dict(self.copies)
+        copies, start = dict(self.copies), len(self.steps)
         yield
+        self.steps[start - 1 :] = _hoisted(self.steps[start - 1], self.steps[start:])
         self.copies = copies  # A loop may run no trip, so nothing after it may rely on a copy made inside.
         self.steps.append(Step(End()))
+
+
+def _hoisted(repeat: Step, body: Sequence[Step]) -> list[Step]:
+    """A loop's steps, with the maps that are the same on every trip, such as the packing of weights, ahead of it."""
+    changing: set[Buffer] = set()
+    ahead = list(body)
+    while staying := [
+        step
+        for step in ahead
+        if not _is_plain_map(step) or any(b.kind == "cursor" or b in changing for b in step.buffers)
+    ]:
+        for step in staying:
+            changing.update(
+                [step.action.store.view.address.buffer] if isinstance(step.action, Kernel) else step.buffers
+            )
+            ahead.remove(step)
+    return [*ahead, repeat, *(step for step in body if step not in ahead)]
+
+
+def _is_plain_map(step: Step) -> bool:
+    """One that cannot fail, and so may run even if the loop has no trip."""
+    return isinstance(step.action, Map) and not any(isinstance(leaf, Site) for leaf in leaves(step.action))
 
 
 def lower_append(lowering: Lowering, node: Node) -> Formula | None:

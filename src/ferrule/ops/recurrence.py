@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from ferrule.ir import Array, Node, Op, Output, Parameter, TensorType
+from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.sizes import Symbol, fresh_symbol
 from ferrule.ops.checks import common_size, require
 from ferrule.ops.composite import traced
 
@@ -49,6 +51,34 @@ class Recurrence(Op):
             step = step or traced(self.cell, arguments)
             history.append(step(*arguments))
         return tuple(map(np.stack, zip(*history, strict=True)))
+
+
+@dataclass(frozen=True)
+class GraphCell:
+    """A cell that builds a copy of a graph on its arguments."""
+
+    graph: Graph
+
+    def __call__(self, *arguments: Output) -> list[Output]:
+        values = dict(zip(self.graph.inputs.values(), arguments, strict=True))
+        sizes: dict[Symbol, Size] = {}
+        for parameter, argument in values.items():
+            bind_symbols(parameter.type, argument.type, sizes)
+        for node in self.graph.nodes():
+            if not isinstance(node.op, Parameter | Result):
+                copy = Node(node.op.with_sizes(sizes), [values[source] for source in node.sources])
+                values.update(zip(node.outputs, copy.outputs, strict=True))
+        return [values[value] for value in self.graph.output_values]
+
+
+def cell_parameters(types: Iterable[TensorType]) -> list[Output]:
+    """Inputs for a `GraphCell`. Their sizes are plain symbols, shared wherever the given sizes are written alike."""
+    symbols: dict[Size, Size] = {}
+    parameters = []
+    for number, type in enumerate(types):
+        shape = [size if isinstance(size, int) else symbols.setdefault(size, fresh_symbol()) for size in type.shape]
+        parameters.append(Parameter(str(number), TensorType(type.dtype, tuple(shape)))())
+    return parameters
 
 
 def recur(

@@ -10,11 +10,11 @@ import numpy as np
 
 from ferrule.errors import ShapeError
 from ferrule.ir import Array, Op, Output, Shape, Size, TensorType
-from ferrule.ir.sizes import ceil_divide, describe, fixed, may_be_natural
+from ferrule.ir.sizes import ceil_divide, describe, fixed, larger, may_be_natural, smaller
 from ferrule.ir.types import BOOL, STRING
 from ferrule.ops.checks import common_dtype, common_size, require, require_natural
 from ferrule.ops.composite import Composite
-from ferrule.ops.movement import pad, reshape, slice_axis, transpose, unsqueeze, with_size
+from ferrule.ops.movement import move_axis, pad, reshape, slice_axis, transpose, unsqueeze, with_size
 from ferrule.ops.products import exact_product
 from ferrule.ops.reduction import UFUNCS, accurate, neutral
 from ferrule.ops.sources import as_ints
@@ -128,6 +128,8 @@ class ConvTranspose(Windowed, Composite):
         # and interleaving those gives the result with no products of inserted zeros.
         shape = self.infer(TensorType(x.dtype, x.shape), TensorType(x.dtype, weights.shape)).shape
         rank, groups, width = x.rank - 2, self.groups, weights.shape[1]
+        if set(self.strides) == {1}:
+            return self._with_unit_strides(x, weights)
         for axis, (stride, dilation) in enumerate(zip(self.strides, self.dilations, strict=True), 2):
             weights = _spread(weights, axis, dilation, stride)
         taps = [fixed(size) // stride for size, stride in zip(weights.shape[2:], self.strides, strict=True)]
@@ -146,6 +148,19 @@ class ConvTranspose(Windowed, Composite):
         result = reshape(transpose(phases, (0, 1, 2 + rank, *order)), (*shape[:2], *whole))
         after = [want + low - have for want, low, have in zip(shape[2:], self.before, whole, strict=True)]
         return pad(result, (0, 0, *(-low for low in self.before)), (0, 0, *after))
+
+    def _with_unit_strides(self, x: Output, weights: Output) -> Output:
+        """A convolution with the weights turned round, padded only as far as the result is kept."""
+        (inputs, width, *window), groups = weights.shape, self.groups
+        weights = move_axis(reshape(weights, (groups, inputs // groups, width, *window)), 1, 2)
+        weights = reshape(weights, (groups * width, inputs // groups, *window))
+        for axis in range(2, x.rank):
+            weights = slice_axis(weights, axis, None, None, -1)
+        reach = [(size - 1) * gap for size, gap in zip(window, self.dilations, strict=True)]
+        borders = [[r - crop for r, crop in zip(reach, crops, strict=True)] for crops in (self.before, self.after)]
+        before, after = ([larger(size, 0) for size in border] for border in borders)
+        result = conv(x, weights, dilations=self.dilations, before=before, after=after, groups=groups)
+        return pad(result, *((0, 0, *(smaller(size, 0) for size in border)) for border in borders))
 
 
 def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:

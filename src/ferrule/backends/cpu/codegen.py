@@ -8,7 +8,20 @@ from functools import cache
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter
-from ferrule.backends.cpu.kernels import attention, elementwise, matrix_unit, ordered, product, reduce, window, winograd
+from ferrule.backends.cpu.kernels import (
+    attention,
+    correlation,
+    grouped,
+    interleave,
+    matrix_unit,
+    ordered,
+    product,
+    reduce,
+    turning,
+    unpool,
+    window,
+    winograd,
+)
 from ferrule.ir import DType, Size
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
@@ -17,7 +30,7 @@ from ferrule.lower.steps import Kernel, Map, with_leaves
 from ferrule.lower.views import Address, Buffer
 
 TEMPLATES: dict[type, Callable[[Any, Emitter], None]] = {
-    Map: elementwise.emit_map,
+    Map: turning.emit_any_map,
     product.Product: product.emit_product,
     matrix_unit.MatrixProduct: matrix_unit.emit_matrix_product,
     window.Window: window.emit_window,
@@ -28,6 +41,12 @@ TEMPLATES: dict[type, Callable[[Any, Emitter], None]] = {
     ordered.RunningTotal: ordered.emit_running_total,
     ordered.Ranking: ordered.emit_ranking,
     ordered.Scattering: ordered.emit_scattering,
+    interleave.Interleaving: interleave.emit_interleaving,
+    grouped.Grouping: grouped.emit_grouping,
+    grouped.Collecting: grouped.emit_collecting,
+    correlation.Correlation: correlation.emit_correlation,
+    unpool.Winners: unpool.emit_winners,
+    unpool.Unpooling: unpool.emit_unpooling,
 }
 
 

@@ -31,16 +31,16 @@ from ferrule.ops.windows import Windowed
 FEW_CHANNELS = 16
 
 
-def _channels_last(rank: int) -> tuple[int, ...]:
+def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
 
 
-def _channels_first(formula: Formula) -> Formula:
+def channels_first(formula: Formula) -> Formula:
     rank = len(formula.shape)
     return formula.transposed((0, rank - 1, *range(1, rank - 1)))
 
 
-def _slides(op: Windowed, source: View, window: Sequence[int]) -> list[Slide]:
+def slides_over(op: Windowed, source: View, window: Sequence[int]) -> list[Slide]:
     axes = zip(
         window, op.strides, op.dilations, op.before, op.after, source.shape[1:], source.strides[1:], strict=False
     )
@@ -53,11 +53,11 @@ def _slides(op: Windowed, source: View, window: Sequence[int]) -> list[Slide]:
 def _lower_window(lowering: Lowering, node: Node, window: Sequence[int], weights: View | None, combine: str) -> Formula:
     op, value = node.op, node.output()
     assert isinstance(op, Windowed)
-    order, dtype = _channels_last(value.rank), register_type(value.dtype)
+    order, dtype = channels_last(value.rank), register_type(value.dtype)
     source = lowering.view(lowering.formulas[node.sources[0]].transposed(order).cast(dtype), contiguous=-1)
     result = temporary(dtype, permuted(value.shape, order))
-    lowering.emit(Window(Store.plain(result), source, tuple(_slides(op, source, window)), weights, combine))
-    return _channels_first(Formula.of(result)).cast(value.dtype)
+    lowering.emit(Window(Store.plain(result), source, tuple(slides_over(op, source, window)), weights, combine))
+    return channels_first(Formula.of(result)).cast(value.dtype)
 
 
 def lower_pool(lowering: Lowering, node: Node) -> Formula:
@@ -78,7 +78,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
         factors = lowering.view(taps.cast(dtype), -1) if array is None else constant_view(array.astype(dtype, "C"))
         return _lower_window(lowering, node, window, factors, "add")
 
-    order = _channels_last(value.rank)
+    order = channels_last(value.rank)
     shape, is_padded = permuted(value.shape, order), any(size != 0 for size in (*op.before, *op.after))
     operands = choose_operands(lowering, node, product(shape[:-1]), op.groups == 1 or depth % 2 == 0, is_padded)
     operands = replace(operands, left=operands.left.transposed(order))
@@ -89,7 +89,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     else:
         _emit_dense(lowering, op, operands, result)
     sums = operands.corrected(Formula.of(result), lambda w: w.sum(tuple(range(1, w.ndim))))
-    return _channels_first(sums).cast(value.dtype)
+    return channels_first(sums).cast(value.dtype)
 
 
 def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: View) -> None:
@@ -111,14 +111,14 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
         right = packed_constant(lowering, operands.weights, tile, by_tap, ("taps", groups))
     if depth < FEW_CHANNELS and groups == 1 and window[-1] > 1 and op.dilations[-1] == 1:
         source = lowering.padded(operands.left, (0, *op.before, 0), (0, *op.after, spare), operands.padding)
-        slides = _slides(replace(op, before=none, after=none), source, [*window[:-1], 1])
+        slides = slides_over(replace(op, before=none, after=none), source, [*window[:-1], 1])
         depth *= window[-1]
     else:
         if spare:
             source = lowering.padded(operands.left, (0, *none, 0), (0, *none, spare))
         else:
             source = lowering.view(operands.left, contiguous=-1)
-        slides = _slides(op, source, window)
+        slides = slides_over(op, source, window)
     strides: Shape = (source.strides[0], *(slide.stride * slide.step for slide in slides))
     if all(slide.taps == 1 and slide.extent is None for slide in slides):
         slides = []

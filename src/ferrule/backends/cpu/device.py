@@ -8,6 +8,7 @@ import warnings
 from ferrule.backends.cpu.convolution import suits_winograd
 from ferrule.backends.cpu.executable import CpuExecutable, Machine
 from ferrule.backends.cpu.kernels.dot import has_byte_quads
+from ferrule.backends.cpu.kernels.interleave import interleave
 from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
 from ferrule.backends.cpu.quantized import integer_product, quantized_product
 from ferrule.backends.cpu.requantize import requantize_in_one_step
@@ -61,7 +62,7 @@ class Cpu:
         in_float = (lambda _: False) if has_byte_quads(self.target) or not self.winograd else suits_winograd
         rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
         decompose(graph, keep=has_rule)
-        table = write_table(lower(graph, RULES, self), self.target)
+        table = write_table(interleave(lower(graph, RULES, self)), self.target)
         self.weights.space = WeightSpace()  # So that nothing but the table holds on to what was packed for it.
         return CpuExecutable(table, self.machine)
 

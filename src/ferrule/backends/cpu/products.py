@@ -15,7 +15,7 @@ from ferrule.backends.cpu.kernels.tile import Tile, choose_tile
 from ferrule.backends.cpu.operands import choose_operands, packed_constant, packed_each_run
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.ir import Array, Node, Output, Shape, Size
-from ferrule.ir.sizes import example, fixed, product
+from ferrule.ir.sizes import ceil_divide, example, fixed, product
 from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
@@ -34,6 +34,8 @@ ROW_BLOCK_BYTES = 384 << 10
 ROWS_TO_REUSE_PANELS = 144
 # A single tile of rows waits for its weights, so there must be panels enough to keep every core fetching.
 FEW_PANELS = 8
+# With no more rows than this, a right side that is not constant is read where it lies.
+ROWS_TO_PACK_FOR = 64
 
 
 def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide], threads: int) -> Blocking:
@@ -104,7 +106,8 @@ def emit_product(
         tile = replace(tile, fetches=min(math.ceil(matrix_unit.SIDE / min(blocking.block, tiles)), 16))
     else:
         kind, blocking = Product, choose_blocking(left, right, tile, slides, threads)
-        tile = tile.fetching(tiles if blocking.keeps_panels else min(tiles, blocking.block))
+        if tile.panel_step is not None:
+            tile = tile.fetching(tiles if blocking.keeps_panels else min(tiles, blocking.block))
     lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
 
 
@@ -116,13 +119,56 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         return Formula.filled(shape, 0, value.dtype)
     rows = product(shape[:-1]) if len(right_shape) == 2 else shape[-2]
     operands = choose_operands(lowering, node, rows, may_group=True, is_padded=False)
-    tile = product_tile(lowering, operands.arithmetic, rows, shape[-1])
     if operands.weights is None:
-        right = packed_each_run(lowering, operands.right, tile)
-    else:
-        right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
-    sums = _multiply(lowering, operands.left, right, tile, shape)
+        return _multiply_variables(lowering, operands.left, operands.right.cast(operands.left.dtype), rows, shape).cast(
+            value.dtype
+        )
+    tile = product_tile(lowering, operands.arithmetic, rows, shape[-1])
+    right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
+    sums = _multiply(lowering, operands.left, right, tile, temporary(tile.arithmetic.sums, shape))
     return operands.corrected(sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
+
+
+def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows: Size, shape: Shape) -> Formula:
+    """A right side that is not constant would be packed on every run, which only many rows can pay for."""
+    *_, depth, columns = right.shape
+    tile = product_tile(lowering, Arithmetic.plain(left.dtype), rows, columns)
+    view, has_few_rows = right.as_view(), example(rows) <= ROWS_TO_PACK_FOR
+    is_large = example(depth * columns) * left.dtype.itemsize >= CACHE_BYTES // 2
+    is_transposed = view is not None and len(view.shape) == 2 and view.strides[0] == 1
+    if is_transposed and is_large and has_few_rows and example(rows) >= tile.lanes // 2:
+        # The transposed product reads it as rows, and packs the small side instead.
+        left = lowering.reshaped(left, (rows, depth)).transposed((1, 0))
+        tile = product_tile(lowering, tile.arithmetic, columns, rows)
+        panels, result = packed_each_run(lowering, left, tile), temporary(left.dtype, (columns, rows))
+        sums = _multiply(lowering, right.transposed((1, 0)), panels, tile, result)
+        return lowering.reshaped(sums.transposed((1, 0)), shape)
+    result = temporary(left.dtype, shape)
+    if view is not None and view.strides[-1] == 1 and isinstance(columns, int):
+        if columns == view.strides[-2] == tile.width:
+            return _multiply(lowering, left, _as_panels(view, tile), tile, result)
+        whole = columns - columns % tile.lanes
+        if has_few_rows and whole and (whole == columns or is_large):
+            tile = replace(product_tile(lowering, tile.arithmetic, rows, whole), panel_step=None)
+            _multiply(
+                lowering,
+                left,
+                _as_panels(view.narrowed(len(view.shape) - 1, 0, whole), tile),
+                tile,
+                result.narrowed(len(shape) - 1, 0, whole),
+            )
+            if rest := columns - whole:  # A whole vector would reach past the end of the matrix.
+                tile = product_tile(lowering, tile.arithmetic, rows, rest)
+                last = packed_each_run(lowering, right.sliced(len(view.shape) - 1, whole, rest), tile)
+                _multiply(lowering, left, last, tile, result.narrowed(len(shape) - 1, whole, rest))
+            return Formula.of(result)
+    return _multiply(lowering, left, packed_each_run(lowering, right, tile), tile, result)
+
+
+def _as_panels(matrix: View, tile: Tile) -> View:
+    *batch, depth, columns = matrix.shape
+    shape = (*batch, ceil_divide(columns, tile.width), depth, tile.width)
+    return View(matrix.address, shape, (*matrix.strides[:-2], tile.width, *matrix.strides[-2:]))
 
 
 def lower_block_product(lowering: Lowering, node: Node) -> Formula:
@@ -134,7 +180,7 @@ def lower_block_product(lowering: Lowering, node: Node) -> Formula:
     left = left.broadcast((1, *left.shape))
     tile = product_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
     right = constant_view(lowering.device.weights.coded_panels(packed, scales, zeros, tile))
-    sums = _multiply(lowering, left, right, tile, (1, *value.shape))
+    sums = _multiply(lowering, left, right, tile, temporary(FLOAT32, (1, *value.shape)))
     return lowering.reshaped(sums, value.shape).cast(value.dtype)
 
 
@@ -163,17 +209,28 @@ def product_tile(lowering: Lowering, arithmetic: Arithmetic, rows: Size, columns
     return tile
 
 
-def _multiply(lowering: Lowering, formula: Formula, right: View, tile: Tile, shape: Shape) -> Formula:
+def _across_the_grain(left: Formula, tile: Tile, columns: Size) -> View | None:
+    """A transposed left side, if it is better read in place than copied. A weight's gradient has one."""
+    view = left.as_view()
+    if view is None or tile.arithmetic != Arithmetic.plain(view.dtype) or view.strides[-2] != 1:
+        return None
+    is_cheap = example(columns) <= 4 * tile.width or example(view.shape[-1]) <= ROWS_TO_PACK_FOR
+    return view if is_cheap and isinstance(view.strides[-1], int) and view.strides[-1] > 1 else None
+
+
+def _multiply(lowering: Lowering, formula: Formula, right: View, tile: Tile, result: View) -> Formula:
+    shape, across = result.shape, _across_the_grain(formula, tile, result.shape[-1])
     right = right.broadcast((*shape[:-2], *right.shape[-3:]))
     if (spare := -formula.shape[-1] % tile.arithmetic.group) != 0:
         none = (0,) * len(formula.shape)
         left = lowering.padded(formula, none, (*none[1:], spare))
+    elif across is not None:
+        left, tile = across, replace(tile, row_step=fixed(across.strides[-1]))
     else:
         left = lowering.view(formula, contiguous=-1)
     left = left.broadcast((*shape[:-1], left.shape[-1]))
     # Leading axes over which the right side does not change are just more rows.
     batch = max((axis + 1 for axis in range(len(shape) - 2) if right.strides[axis] != 0), default=0)
     right = View(right.address, (*shape[:batch], *right.shape[-3:]), (*right.strides[:batch], *right.strides[-3:]))
-    result = temporary(tile.arithmetic.sums, shape)
     emit_product(lowering, result, left, right, tile)
     return Formula.of(result)

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
+from ferrule.backends.cpu.kernels.correlation import Correlation
 from ferrule.backends.cpu.kernels.dot import Arithmetic
 from ferrule.backends.cpu.kernels.product import Product
 from ferrule.backends.cpu.kernels.tile import choose_tile, tile_function
@@ -30,6 +31,8 @@ def work_of(kernel: Kernel, step: Step) -> Work:
         terms = kernel.right.shape[-2] * kernel.tile.arithmetic.group
         bits, dtype = kernel.tile.arithmetic.bits, kernel.right.dtype
         name += f" {bits}-bit" if bits else "" if dtype == FLOAT32 else f" {dtype.name}"
+    elif isinstance(kernel, Correlation):
+        terms = product(kernel.gradient.shape[1:-1]) // shape[0]
     elif isinstance(kernel, Winograd):
         terms = 9 * kernel.source.shape[-1]
     elif isinstance(kernel, Window) and kernel.weights is not None:

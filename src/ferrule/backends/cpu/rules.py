@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu import convolution, products, requantize
+from ferrule.backends.cpu import convolution, derivatives, products, requantize
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
 from ferrule.backends.cpu.kernels.dot import Arithmetic
+from ferrule.backends.cpu.kernels.grouped import Collecting, Grouping
 from ferrule.backends.cpu.kernels.ordered import Ranking, RunningTotal, Scattering
-from ferrule.backends.cpu.kernels.reduce import Reduction, RowWise
+from ferrule.backends.cpu.kernels.reduce import RowWise
 from ferrule.backends.cpu.kernels.tile import choose_tile
 from ferrule.backends.cpu.quantized import ByteProduct
+from ferrule.backends.cpu.reductions import axes_last, reduced
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.ir import Node, Size
 from ferrule.ir.sizes import ceil_divide, example, product
-from ferrule.ir.types import BOOL, FLOAT32, INT64
+from ferrule.ir.types import BOOL, FLOAT32, INT64, is_float
 from ferrule.llvm.builder import UINT8
 from ferrule.lower.formula import Formula, counting
 from ferrule.lower.lowering import Lowering, Rule, lower_append
 from ferrule.lower.steps import Store
-from ferrule.lower.views import View, dense_view, inverse, permuted, temporary
+from ferrule.lower.views import dense_view, inverse, permuted, temporary
 from ferrule.ops.checks import broadcast_shapes
+from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.quantization import BlockProduct
 from ferrule.ops.state import Append
+
+# Narrower rows are scattered in less time than it takes to group them.
+LEAST_GROUPED_WIDTH = 16
 
 
 def _widened(lowering: Lowering, node: Node) -> Formula:
@@ -29,30 +35,16 @@ def _widened(lowering: Lowering, node: Node) -> Formula:
     return formula.cast(UINT8 if formula.dtype == BOOL else register_type(formula.dtype))
 
 
-def _axes_last(formula: Formula, axes: tuple[int, ...]) -> tuple[list[int], bool]:
-    """The formula's memory order with `axes` moved to the end, and whether one of them was the fastest already."""
-    natural = formula.natural_order()
-    moving = [axis for axis in natural if formula.shape[axis] != 1]
-    return sorted(natural, key=lambda axis: axis in axes), not moving or moving[-1] in axes
-
-
 def lower_reduce(lowering: Lowering, node: Node) -> Formula:
-    op, source, value = node.op, _widened(lowering, node), node.output()
-    assert isinstance(op, ops.Reduce)
-    order, innermost = _axes_last(source, op.axes)
-    result = temporary(source.dtype, value.shape, source.natural_order())
-    kept = result.transposed(order)
-    rank = len(order) - len(op.axes)
-    store = Store.plain(View(kept.address, kept.shape[:rank], kept.strides[:rank]))
-    lowering.emit(Reduction(store, source.transposed(order), op.combine, innermost))
-    return Formula.of(result).cast(value.dtype)
+    assert isinstance(node.op, ops.Reduce)
+    return reduced(lowering, _widened(lowering, node), node.op.axes, node.op.combine).cast(node.output().dtype)
 
 
 def lower_row_wise(lowering: Lowering, node: Node) -> Formula | None:
     op, source, value = node.op, _widened(lowering, node), node.output()
     assert isinstance(op, ops.Softmax | ops.Normalize)
     axes = (op.axis,) if isinstance(op, ops.Softmax) else op.axes
-    order, innermost = _axes_last(source, axes)
+    order, innermost = axes_last(source, axes)
     shape, rank = permuted(value.shape, order), len(order) - len(axes)
     if not innermost:
         return None  # The decomposition's reductions put the other axes in the lanes.
@@ -68,7 +60,7 @@ def lower_row_wise(lowering: Lowering, node: Node) -> Formula | None:
 def lower_along_axis(lowering: Lowering, node: Node) -> Formula:
     op, source, value = node.op, _widened(lowering, node), node.output()
     assert isinstance(op, ops.Cumulative | ops.ArgSort)
-    order, _ = _axes_last(source, (op.axis,))
+    order, _ = axes_last(source, (op.axis,))
     result = temporary(INT64 if isinstance(op, ops.ArgSort) else source.dtype, value.shape, source.natural_order())
     store, source = Store.plain(result.transposed(order)), source.transposed(order)
     lowering.emit(
@@ -83,10 +75,13 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
     op = node.op
     assert isinstance(op, ops.Scatter)
     original, updates, *indices = (lowering.formulas[source] for source in node.sources)
-    result = temporary(register_type(original.dtype), original.shape)
-    lowering.write(original.cast(result.dtype), result)
     selection, slices = broadcast_shapes(*(index.shape for index in indices)), original.shape[len(indices) :]
     shape = (*selection, *slices)
+    merges_rows = len(indices) == 1 and op.combine != "replace" and is_float(original.dtype) and 0 not in shape
+    if merges_rows and example(product(slices)) >= LEAST_GROUPED_WIDTH:
+        return _scatter_by_groups(lowering, node, op.combine, original, updates.broadcast(shape), indices[0])
+    result = temporary(register_type(original.dtype), original.shape)
+    lowering.write(original.cast(result.dtype), result)
     if 0 not in shape:
         offsets = counting(result).gathered(0, [index.broadcast(selection) for index in indices], shape, str(node))
         updates = updates.cast(result.dtype).broadcast(shape)
@@ -94,6 +89,25 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
             updates, offsets = updates.broadcast((1,)), offsets.broadcast((1,))
         lowering.emit(Scattering(Store.plain(result), updates, offsets, op.combine, bool(slices)))
     return Formula.of(result).cast(original.dtype)
+
+
+def _scatter_by_groups(
+    lowering: Lowering, node: Node, combine: str, original: Formula, updates: Formula, index: Formula
+) -> Formula:
+    rows, width, count = original.shape[0], product(original.shape[1:]), product(index.shape)
+    key = (Grouping, index, rows)  # Every layer of a graph network has the same edges.
+    if is_new := key not in lowering.copies:
+        lowering.copies[key] = temporary(INT64, (rows + 2 + count,))
+    bounds, members = lowering.copies[key].narrowed(0, 0, rows + 2), lowering.copies[key].narrowed(0, rows + 2, count)
+    if is_new:
+        numbers = counting(temporary(INT64, (rows,)))
+        targets = numbers.gathered(0, [lowering.reshaped(index, (count,))], (count,), str(node))
+        lowering.emit(Grouping(Store.plain(bounds), targets, members))
+    result = temporary(register_type(original.dtype), (rows, width))
+    first = lowering.reshaped(original, result.shape).cast(result.dtype)
+    updates = lowering.reshaped(updates, (count, width)).cast(result.dtype)
+    lowering.emit(Collecting(Store.plain(result), first, updates, bounds, members, combine))
+    return Formula.of(dense_view(result.address.buffer, original.shape)).cast(original.dtype)
 
 
 def _query_span(count: Size, lanes: int, registers: int) -> int:
@@ -161,6 +175,9 @@ RULES: dict[type, Rule] = {
     ops.MatMul: products.lower_matmul,
     ops.Conv: convolution.lower_conv,
     ops.Pool: convolution.lower_pool,
+    ConvWeightGradient: derivatives.lower_weight_gradient,
+    PoolWinners: derivatives.lower_winners,
+    Unpool: derivatives.lower_unpool,
     ops.Reduce: lower_reduce,
     ops.Softmax: lower_row_wise,
     ops.Normalize: lower_row_wise,

@@ -67,7 +67,7 @@ class Product(Kernel):
     """The store's axes are (*batch, *rows, columns).
 
     `left` is (*batch, *rows, depth). Its last row axes may have `slides`, which then stand in for their strides.
-    `right` is (*batch, panels, steps of all taps, a panel's step).
+    `right` is (*batch, panels, steps of all taps, a panel's step). A tile with no `panel_step` reads it unpacked.
     """
 
     left: View
@@ -179,7 +179,8 @@ def emit_product(kernel: Product, k: Emitter) -> None:
                             number=first_panel + index,
                             adds=piece,
                             taps=(tap_count, most),
-                            skip=step * group,
+                            skip=step * tile.row_step,
+                            panel_step=k.size(right.strides[-2]) if tile.panel_step is None else 0,
                             ahead=tiles.fetch_share(following, size, taken, *turn),
                         )
                 with f.when(f.value(piece).equals(last_piece)):

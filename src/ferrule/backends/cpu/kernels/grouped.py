@@ -1,0 +1,80 @@
+"""Scattering whole rows on all threads: updates are grouped by target, and each target then collects its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from ferrule.backends.cpu import scalar
+from ferrule.backends.cpu.emitter import Emitter, Row, Writer, formula_cost
+from ferrule.backends.cpu.kernels.product import each_width
+from ferrule.ir.sizes import ceil_divide, larger
+from ferrule.ir.types import INT64
+from ferrule.lower.formula import Formula
+from ferrule.lower.steps import Kernel, Update
+from ferrule.lower.views import View
+
+# Vectors of a row that are collected together, which share the reading and checking of an index.
+VECTORS = 4
+
+
+@dataclass(frozen=True)
+class Grouping(Update):
+    """A counting sort. Entries `t` and `t + 1` of the store bound the part of `members` whose target is `t`.
+
+    The store has two more entries than there are targets.
+    """
+
+    targets: Formula
+    members: View
+
+
+@dataclass(frozen=True)
+class Collecting(Kernel):
+    """Each row of `first`, combined in order with the rows of `updates` that a `Grouping` lists for it."""
+
+    first: Formula
+    updates: Formula
+    bounds: View
+    members: View
+    combine: str
+
+
+def emit_grouping(kernel: Grouping, k: Emitter) -> None:
+    f, bounds, members = k.f, k.pointer(kernel.store.view.address), k.pointer(kernel.members.address)
+    count, updates = k.size(kernel.store.view.shape[0]), k.size(kernel.members.shape[0])
+    with k.each_unit((), 1):
+        targets = Row(k, kernel.targets, [])
+        k.each_vector(count, k.target.lanes(8), lambda start, n: (bounds + start).store(f.constant(0, INT64, n)))
+        with f.loop(0, updates) as number:
+            tally = bounds + (targets.compute(number, 1) + 2)
+            tally.store(tally.load() + 1)
+        total = f.variable(0)
+        with f.loop(0, count) as index:
+            total.value += bounds[index]
+            bounds[index] = total.value
+        with f.loop(0, updates) as number:
+            cursor = bounds + (targets.compute(number, 1) + 1)
+            members[place := cursor.load()] = number
+            cursor.store(place + 1)
+
+
+def emit_collecting(kernel: Collecting, k: Emitter) -> None:
+    f, (rows, width), lanes = k.f, kernel.first.shape, k.lanes_for(kernel.updates)
+    bounds, members, span = k.pointer(kernel.bounds.address), k.pointer(kernel.members.address), VECTORS * lanes
+    each = ceil_divide(kernel.updates.shape[0], larger(rows, 1))
+    cost = VECTORS * (formula_cost(kernel.updates) * each + formula_cost(kernel.store.epilogue)) + 20
+    with k.each_unit((rows, ceil_divide(width, span)), cost) as (row, chunk):
+        writer = Writer(k, kernel.store, [row])
+
+        def collect(start: Any, count: int) -> None:
+            column = chunk * span + start
+            total = f.variable(Row(k, kernel.first, [row]).compute(column, count))
+            with f.loop(bounds[row], bounds[row + 1]) as place:
+                update = Row(k, kernel.updates, [members[place]]).compute(column, count)
+                total.value = scalar.compute(kernel.combine, total.value, update)
+            for offset in range(0, count, lanes):
+                part = range(offset, min(offset + lanes, count))
+                writer.write(column + offset, len(part), total.value if count <= lanes else total.value.pick(part))
+
+        each_width(k, chunk, span, width, lambda n: k.each_vector(n, span if isinstance(n, int) else lanes, collect))

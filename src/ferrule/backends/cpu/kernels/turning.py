@@ -1,0 +1,67 @@
+"""A map that reads one tensor across the grain: squares of it are transposed in registers on their way in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
+from ferrule.backends.cpu.kernels.elementwise import emit_map
+from ferrule.ir.sizes import ceil_divide, example
+from ferrule.llvm.builder import Value
+from ferrule.lower.formula import Formula, Load, Own
+from ferrule.lower.steps import Map, Store
+from ferrule.lower.views import Address, View, memory_order
+
+# Columns that are transposed before their rows go through the formula.
+SPAN = 128
+
+
+def emit_any_map(kernel: Map, k: Emitter) -> None:
+    view = kernel.store.view
+    order = sorted(memory_order(view.shape, view.strides), key=lambda axis: view.shape[axis] != 1)
+    (shape,), store, _ = regroup([len(order)], Store(kernel.store.epilogue.transposed(order), view.transposed(order)))
+    for load in store.epilogue.loads:
+        crosses = 1 in load.strides[:-1] and load.strides[-1] not in (-1, 0, 1) and not load.indexed
+        if crosses and isinstance(load.source, Address) and load.dtype.kind in "if" and load.dtype.itemsize >= 4:
+            axis = load.strides.index(1)
+            if min(example(shape[axis]), example(shape[-1])) >= k.target.lanes(load.dtype.itemsize):
+                return _emit_turning(store, load, axis, k)
+    emit_map(kernel, k)
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """Each round interleaves the first half of the rows with the second."""
+    count = len(rows)
+    halves = [[lane // 2 + start + lane % 2 * count for lane in range(count)] for start in (0, count // 2)]
+    for _ in range(count.bit_length() - 1):
+        rows = [a.pick(half, b) for a, b in zip(rows[: count // 2], rows[count // 2 :], strict=True) for half in halves]
+    return rows
+
+
+def _emit_turning(store: Store, load: Load, axis: int, k: Emitter) -> None:
+    assert isinstance(load.source, Address)
+    f, shape, lanes = k.f, store.view.shape, k.target.lanes(load.dtype.itemsize)
+    order = [*(other for other in range(len(shape) - 1) if other != axis), axis, len(shape) - 1]
+    epilogue = store.epilogue.replacing(load, Formula(shape, (Own(load.dtype),)))
+    store = Store(epilogue.transposed(order), store.view.transposed(order))
+    source = View(load.source, shape, load.strides).transposed(order)
+    *outer, rows, columns = source.shape
+    span = min(columns, SPAN) if isinstance(columns, int) else SPAN
+    turned = k.scratch(load.dtype, lanes * SPAN)
+    grid = (*outer, ceil_divide(columns, span), ceil_divide(rows, lanes))
+    with k.each_unit(grid, span * (5 + formula_cost(epilogue))) as (*position, piece, band):
+        top, left = band * lanes, piece * span
+        height = f.least(lanes, k.size(rows) - top)
+        width = span if isinstance(columns, int) and columns % span == 0 else f.least(span, k.size(columns) - left)
+
+        def read(row: Any, column: Any, count: int) -> Value:
+            return k.at(source, [*position, top + row, left + column]).load(count)
+
+        whole = f.select(f.value(height).equals(lanes), width // lanes * lanes, 0)
+        with f.loop(0, whole, lanes) as start:
+            for row, vector in enumerate(_transposed([read(0, start + lane, lanes) for lane in range(lanes)])):
+                turned[start + row * SPAN] = vector
+        with f.loop(whole, width) as column, f.loop(0, height) as row:
+            turned[row * SPAN + column] = read(row, column, 1)
+        with f.loop(0, height) as row:
+            Writer(k, store, [*position, top + row]).copy(turned + row * SPAN, left, width)
