@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ferrule.backends.device import compiling
 from ferrule.compiler.model_cache import graph_in_file, load_through_cache, source_of
 from ferrule.compiler.program import Options, Program, Shapes, with_outputs
 from ferrule.compiler.state import StatefulProgram, with_state
@@ -23,34 +24,37 @@ def load(source: str | os.PathLike[str] | bytes) -> Graph:
     return load_through_cache(source, _read)
 
 
-# Each format is imported when it is needed, since a model that is in the cache needs none.
+# Each format is imported when it is needed, since a model that is in the cache needs none. That happens under the lock
+# that a fork waits for, or the child could find a module half imported.
 
 
 def _open_native(source: Any) -> Graph:
-    from ferrule.formats.native import open_native
-
+    with compiling():
+        from ferrule.formats.native import open_native
     return graph_in_file(open_native(source))
 
 
 def _read(source: Any, data_files: list[tuple[Path, Path]]) -> Graph:
-    match format_of(source):
+    with compiling():
+        format = format_of(source)
+    match format:
         case "ferrule":
             return _open_native(source)
         case "samediff":
-            from ferrule.formats.samediff import load_samediff
-
+            with compiling():
+                from ferrule.formats.samediff import load_samediff
             return load_samediff(source)
         case "onnx text":
-            from ferrule.formats.onnx.text_forms import load_onnx_text
-
+            with compiling():
+                from ferrule.formats.onnx.text_forms import load_onnx_text
             return load_onnx_text(source, data_files)
         case "safetensors":
             raise ModelError(
                 f"{source if isinstance(source, str | os.PathLike) else 'the buffer'} is a safetensors file, which "
                 "holds weights and no graph; put them into a model with `ferrule convert MODEL NEW --weights FILE`"
             )
-    from ferrule.formats.onnx import load_onnx
-
+    with compiling():
+        from ferrule.formats.onnx import load_onnx
     return load_onnx(source, data_files)
 
 
@@ -66,20 +70,20 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise GraphError(f"save takes the path of a file, not {type(path).__name__}")
     match format_for(path):
         case "ferrule":
-            from ferrule.formats.native import save_native
-
+            with compiling():
+                from ferrule.formats.native import save_native
             save_native(graph, path)
         case "samediff":
-            from ferrule.formats.samediff import save_samediff
-
+            with compiling():
+                from ferrule.formats.samediff import save_samediff
             save_samediff(graph, path)
         case "safetensors":
-            from ferrule.formats.safetensors import save_weights
-
+            with compiling():
+                from ferrule.formats.safetensors import save_weights
             save_weights(graph, path)
         case _:
-            from ferrule.formats.onnx.export import save_onnx
-
+            with compiling():
+                from ferrule.formats.onnx.export import save_onnx
             save_onnx(graph, path)
 
 

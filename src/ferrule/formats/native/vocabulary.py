@@ -34,6 +34,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.layers", "Attention Gelu LogSoftmax Normalize Softmax"),
     **_rows("ops.movement", "Broadcast Concat Reshape Slice Transpose"),
     **_rows("ops.opaque", "Deferred Host If ImpureHost Loop"),
+    **_rows("ops.placement", "ConcatAt Reorg Requantize"),
     **_rows("ops.products", "MatMul"),
     **_rows("ops.quantization", "BlockProduct Dequantize Quantize"),
     **_rows("ops.random", "RandomKeys=Keys"),
@@ -62,6 +63,9 @@ FUNCTIONS: dict[Word, Place] = {
     **_rows("builtins", "text.keep=str text.lower=str.lower text.upper=str.upper"),
     **_rows("ops.dynamic", "count_up=_count_up first=_first reshape=_reshape_to"),
     **_rows("formats.onnx.forest", "forest.predict=Forest.predict"),
+    **_rows("formats.samediff.operations", "nd4j.operation=build_operation"),
+    **_rows("formats.samediff.entries.flow_ops", "nd4j.refuse_merge=refuse_merge"),
+    **_rows("formats.samediff.entries.tensor_arrays", "nd4j.list_operation=run_list_operation"),
     **_rows(f"{_ONNX}.casts", "text.parse=_parse text.spell=_spell"),
     **_rows(
         f"{_ONNX}.containers",

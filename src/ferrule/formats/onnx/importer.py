@@ -14,7 +14,7 @@ from ferrule.formats.onnx.registry import find_entry
 from ferrule.formats.onnx.schemas import function_body
 from ferrule.ir import Node, OpaqueType, Output, Parameter, Undecided
 from ferrule.ir.node import originating
-from ferrule.ir.types import renew_symbols
+from ferrule.ir.types import is_float, renew_symbols
 from ferrule.ops.known import UnknownValue, is_settled, settle
 from ferrule.ops.opaque import Deferred
 from ferrule.ops.sources import Constant
@@ -98,7 +98,11 @@ class Application:
         count = len(self.node.outputs)
         if len(results) < count:
             raise ModelError(f"{self.label} has {count} outputs, but the op gives {len(results)}")
-        return list(map(_settled, results[:count])) if all(map(is_settled, given)) else results[:count]
+        if not all(map(is_settled, given)):
+            return results[:count]
+        # Folding what follows a weight would cut it off from its readers, and so from its gradient.
+        has_weight = any(map(_is_weight, given))
+        return [value if has_weight and _is_real(value) else _settled(value) for value in results[:count]]
 
     def _build(self, values: list[Output | None]) -> list[Output]:
         node, context = self.node, self.context
@@ -130,6 +134,14 @@ class Application:
             raise ModelError(f'a graph passed to it reads "{min(clashing)}", a name that the function uses; rename one')
         scope = {**captured, **dict.fromkeys(names), **dict(zip(names, inputs, strict=False))}
         return build_nodes(body, scope, self._inner(function.opsets))
+
+
+def _is_real(value: Output) -> bool:
+    return value.type.dtype is not None and is_float(value.type.dtype)
+
+
+def _is_weight(value: Output) -> bool:
+    return _is_real(value) and any(origin.startswith("initializer") for origin in value.node.origins)
 
 
 def _settled(value: Output) -> Output:

@@ -14,7 +14,7 @@ from ferrule.ops.movement import along_axis, positions
 
 
 def _leak(x: Output, slope: Output | float) -> Output:
-    return ops.where(ops.less(x, 0), x * slope, x)
+    return ops.where(ops.less_equal(x, 0), x * slope, x)
 
 
 @onnx_op("LeakyRelu")
@@ -40,7 +40,7 @@ def thresholded_relu(x: Output, *, alpha: float = 1.0) -> Output:
 @onnx_op("Elu")
 def elu(x: Output, *, alpha: float = 1.0, consumed_inputs: Ints = ()) -> Output:
     wide = widen(x)
-    return ops.cast(ops.where(ops.less(wide, 0), ops.expm1(wide) * alpha, wide), x.dtype)
+    return ops.cast(ops.where(ops.less_equal(wide, 0), ops.expm1(wide) * alpha, wide), x.dtype)
 
 
 @onnx_op("Selu", since=6)
@@ -81,7 +81,7 @@ def swish(x: Output, *, alpha: float = 1.0) -> Output:
 @onnx_op("Softplus")
 def softplus(x: Output) -> Output:
     wide = widen(x)
-    return ops.cast(ops.relu(wide) + ops.log1p(ops.exp(-abs(wide))), x.dtype)
+    return ops.cast(ops.maximum(0, wide) + ops.log1p(ops.exp(-abs(wide))), x.dtype)
 
 
 @onnx_op("Softsign")

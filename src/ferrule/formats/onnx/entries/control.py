@@ -192,7 +192,10 @@ def scan(
     axes = _each(scan_input_axes, num_scan_inputs, "scan_input_axes")
     directions = _each(scan_input_directions, num_scan_inputs, "scan_input_directions")
     stacks = [_backward(move_axis(x, a, 0), d) for x, a, d in zip(inputs[states:], axes, directions, strict=True)]
-    results = repeat(_scan_step, body, size_tensor(_common_length(stacks, 0)), inputs[:states], stacks)
+    length = _common_length(stacks, 0)
+    if length == 0:  # The body never runs, but cannot be built without an entry to take.
+        stacks = [pad(stack, [0] * stack.rank, [1, *[0] * (stack.rank - 1)]) for stack in stacks]
+    results = repeat(_scan_step, body, size_tensor(length), inputs[:states], stacks)
     axes = _each(scan_output_axes, len(results) - states, "scan_output_axes")
     directions = _each(scan_output_directions, len(results) - states, "scan_output_directions")
     placings = zip(results[states:], axes, directions, strict=True)

@@ -15,9 +15,11 @@ from ferrule.ir import DType, Output
 from ferrule.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, is_float, is_integer
 from ferrule.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise
 from ferrule.ops.known import constant_scalar
+from ferrule.ops.movement import Reshape
 from ferrule.ops.products import MatMul
 from ferrule.ops.recurrence import recur
 from ferrule.ops.reduction import ArgSort, Cumulative, Reduce, neutral
+from ferrule.ops.windows import Conv
 
 _RENAMED = {"negative": "Neg", "absolute": "Abs", "subtract": "Sub", "multiply": "Mul", "divide": "Div", "power": "Pow"}
 _RENAMED |= {"maximum": "Max", "minimum": "Min", "less_equal": "LessOrEqual", "modulo": "Mod"}
@@ -25,7 +27,7 @@ _ON_BOOLEANS = {"maximum": "Or", "minimum": "And", "bitwise_and": "And", "bitwis
 _ON_BOOLEANS |= {"bitwise_not": "Not", "equal": "Equal"}
 _REDUCTIONS = {"add": "Sum", "multiply": "Prod", "maximum": "Max", "minimum": "Min", "mean": "Mean"}
 # For these the low bits of the result depend only on those of the inputs, so signed integers can stand in.
-_SIGN_BLIND = ("add", "subtract", "multiply", "negative", "power", "where", "equal")
+_SIGN_BLIND = ("add", "subtract", "multiply", "negative", "where", "equal")
 UINT64 = np.dtype(np.uint64)
 
 
@@ -61,6 +63,8 @@ def elementwise(scope: Scope, op: Elementwise, *inputs: Output) -> Written:
         return scope.emit(_ON_BOOLEANS[function], *inputs)
     if function.startswith("shift"):
         return _shift(scope, function, *inputs)
+    if function == "power" and dtype == UINT64:  # Pow takes no unsigned base.
+        return scope.cast(scope.emit("Pow", ops.cast(inputs[0], INT64), inputs[1]), UINT64)
     wide = INT64 if dtype == UINT64 and function in _SIGN_BLIND else usual_type(dtype)
     if wide != dtype:
         kept = inputs[: function == "where"]
@@ -68,12 +72,28 @@ def elementwise(scope: Scope, op: Elementwise, *inputs: Output) -> Written:
         return result if FUNCTIONS[function].compares else ops.cast(result, dtype)
     if is_float(dtype) and function in _BY_OTHER_FUNCTIONS:
         return _BY_OTHER_FUNCTIONS[function](*inputs)
+    if function == "add" and (fused := _conv_with_bias(scope, *inputs)):
+        return fused
     if function == "remainder":
         a, b = inputs
         return scope.emit("Mod", a, b, fmod=1) if is_float(dtype) else a - a / b * b
     if function == "maximum" and dtype == FLOAT32 and inputs[1].rank == 0 and constant_scalar(inputs[1]) == 0:
         return scope.emit("Relu", inputs[0])
     return scope.emit(_RENAMED.get(function, op.name), *inputs)
+
+
+def _conv_with_bias(scope: Scope, x: Output, bias: Output) -> str | None:
+    """Runtimes fuse a quantised convolution only if its bias is its third input."""
+    if not isinstance(x.op, Conv) or len(x.consumers) > 1 or (plain := scope.convolutions.get(x)) is None:
+        return None
+    channels = x.shape[1]
+    if (1,) * (x.rank - bias.rank) + bias.shape != (1, channels, *[1] * (x.rank - 2)):
+        return None
+    while isinstance(bias.op, Reshape):
+        bias = bias.node.sources[0]
+    result = scope.emit("Conv", *plain.input, ops.reshape(bias, [channels]))
+    scope.nodes[-1].attribute.extend(plain.attribute)
+    return result
 
 
 def _shift(scope: Scope, function: str, x: Output, count: Output) -> Written:
@@ -135,6 +155,8 @@ def cumulative(scope: Scope, op: Cumulative, x: Output) -> Written:
 
 @exports(ArgSort)
 def arg_sort(scope: Scope, op: ArgSort, x: Output) -> Written:
+    if op.count == 0:  # TopK wants at least one.
+        return ops.full(scope.node.output().shape, 0, INT64)
     wide, count = ops.cast(x, usual_type(x.dtype)), scope.vector([op.count])
     return scope.emit_many("TopK", 2, wide, count, axis=op.axis, largest=int(op.descending))[1]
 

@@ -61,10 +61,12 @@ def conv(scope: Scope, op: Conv, x: Output, weights: Output) -> Written:
             products.append(matrices @ ops.reshape(seen, (shape[0], op.groups, weights.shape[1], product(shape[2:]))))
         return ops.reshape(reduce(ops.add, products), shape)
     window = {"kernel_shape": weights.shape[2:]} if _is_fixed(weights.shape[2:]) else {}
-    if _is_fixed(op.before, op.after):
-        return scope.emit("Conv", x, weights, group=op.groups, **window, **_geometry(op))
-    settings = _geometry(op) | {"pads": None}
-    return scope.emit("Conv", _padded(scope, op, x, 0), weights, group=op.groups, **window, **settings)
+    settings, source = _geometry(op), scope.name(x)
+    if not _is_fixed(op.before, op.after):
+        settings["pads"], source = None, _padded(scope, op, x, 0)
+    result = scope.emit("Conv", source, weights, group=op.groups, **window, **settings)
+    scope.convolutions[scope.node.output()] = scope.nodes[-1]
+    return result
 
 
 @exports(ConvTranspose)

@@ -9,10 +9,10 @@ from typing import Any
 from onnx import ModelProto, TypeProto, ValueInfoProto, helper
 
 from ferrule.errors import GraphError, UnsupportedError
-from ferrule.formats.onnx.element_types import NAMES, NUMBERS
+from ferrule.formats.onnx.element_types import DTYPES, NAMES, NUMBERS
 from ferrule.formats.onnx.export import control, layers, movement, opaque  # noqa: F401 (they register exporters)
 from ferrule.formats.onnx.export.arithmetic import is_plain_cast
-from ferrule.formats.onnx.export.scope import Model, Scope, type_proto
+from ferrule.formats.onnx.export.scope import Model, Scope, needed, type_proto
 from ferrule.formats.onnx.importer import Application
 from ferrule.formats.variables import kind_of, stored_array
 from ferrule.ir import Array, Graph, Node, Output, Size, TensorType
@@ -37,32 +37,35 @@ def to_onnx(graph: Graph) -> tuple[ModelProto, dict[str, Array]]:
     own_names = {*graph.inputs, *graph.output_names}
     reserved = {name for node in nodes for tensor in node.tensors for name in tensor.names}
     model = Model({"": max(map(_opset_for, nodes), default=OPSET)}, reserved | own_names, set(own_names))
+    about = graph.metadata.get("onnx") or {}
+    texts = {name: text for name, text, _ in about.get("outputs", ())}
+    for name, result in zip(graph.output_names, graph.results, strict=True):
+        if number := _parsed(texts.get(name, ""), None).sequence_type.elem_type.tensor_type.elem_type:
+            model.item_types[result] = DTYPES[number]
     scope = Scope(model)
     results = dict(zip(graph.output_names, scope.write(graph, list(graph.inputs)), strict=True))
     if model.refused:
         more = [f"and {len(model.refused) - 20} more"] * (len(model.refused) > 20)
         lines = "".join(f"\n  {line}" for line in (*model.refused[:20], *more))
         raise UnsupportedError(f"these nodes cannot be written as ONNX:{lines}\nSave the model as .ferrule instead.")
-    for name, result in results.items():
-        if name != result:
-            scope.nodes.append(helper.make_node("Identity", [result], [name]))
+    for name, written in results.items():
+        if name != written:
+            scope.nodes.append(helper.make_node("Identity", [written], [name]))
 
-    about = graph.metadata.get("onnx") or {}
     symbols = [(size, as_symbol(size)) for value in graph.inputs.values() for size in getattr(value.type, "shape", ())]
     labels = {size: symbol.name for size, symbol in symbols if symbol is not None and symbol.name != "?"}
     listed = [*about.get("inputs", ()), *about.get("overridable_initializers", ())]
     inputs = [_declared(*pair, labels, listed) for pair in graph.inputs.items() if kind_of(pair[1]) != "trainable"]
     outputs = [_declared(name, value, labels, about.get("outputs", ())) for name, value in graph.outputs.items()]
+    kept = {value.name for value in (*inputs, *outputs)}
     body = helper.make_graph(
-        scope.nodes, graph.name or "graph", inputs, outputs, doc_string=about.get("graph_description")
+        needed(scope.nodes, kept), graph.name or "graph", inputs, outputs, doc_string=about.get("graph_description")
     )
     opsets = [helper.make_opsetid(domain, version) for domain, version in model.opsets.items()]
     proto = helper.make_model(body, opset_imports=opsets, producer_name="ferrule", producer_version=__version__)
     proto.ir_version = helper.find_min_ir_version_for(opsets, ignore_unknown=True)
     _describe(proto, graph.metadata)
-    read = {name for node in _all_protos(body) for name in node.input}
     arrays = {name: array for name, value in graph.inputs.items() if (array := stored_array(value)) is not None}
-    kept = read | {value.name for value in (*inputs, *outputs)}
     return proto, {name: array for name, array in (arrays | model.initializers).items() if name in kept}
 
 
@@ -71,13 +74,6 @@ def _all_nodes(graph: Graph) -> Iterator[Node]:
         yield node
         for region in node.op.regions if isinstance(node.op, Control) else ():
             yield from _all_nodes(region)
-
-
-def _all_protos(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _all_protos(attribute.g) if attribute.HasField("g") else ()
 
 
 def _opset_for(node: Node) -> int:

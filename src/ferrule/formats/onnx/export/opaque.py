@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,11 @@ from ferrule import ops
 from ferrule.formats.native.vocabulary import word_for
 from ferrule.formats.onnx.element_types import NUMBERS
 from ferrule.formats.onnx.entries.resize import Resampling
+from ferrule.formats.onnx.export.arithmetic import usual_type
 from ferrule.formats.onnx.export.foreign import foreign_node
 from ferrule.formats.onnx.export.scope import AnyExporter, Exporter, Inexpressible, Scope, Written, exports
+from ferrule.formats.onnx.export.trees import predict
+from ferrule.formats.onnx.forest import Forest
 from ferrule.formats.onnx.hosting import _Call
 from ferrule.formats.onnx.importer import Application
 from ferrule.ir import DType, Output
@@ -56,12 +60,19 @@ def opaque(scope: Scope, op: Deferred | Host, *inputs: Output) -> Written | Sequ
         key = scope.emit("RandomUniform", shape=[1], dtype=NUMBERS[FLOAT64], high=2.0**53, seed=seed)
         return scope.cast(scope.emit("Squeeze", key), UINT64)
     bound = partial(function.function, **function.settings) if isinstance(function, _Call) else partial(function)
+    if isinstance(bound.func, MethodType):
+        bound = partial(bound.func.__func__, bound.func.__self__)
     name = (word_for(bound.func) or ("", 0))[0]
     if name in _SAME_INPUTS:
         return scope.emit(_SAME_INPUTS[name], *inputs, **bound.keywords)
     if name not in _FUNCTIONS:
         raise Inexpressible("ferrule runs it in a form that it cannot turn back into an ONNX op")
     return _FUNCTIONS[name](scope, *bound.args, *inputs, **bound.keywords)
+
+
+@_function("forest.predict")
+def _predict(scope: Scope, forest: Forest, x: Output) -> list[Output]:
+    return predict(forest, x)
 
 
 @_function("count_up")
@@ -127,17 +138,17 @@ def _suppress(scope: Scope, low: Output, high: Output, scores: Output, *settings
 
 @_function("distinct_rows")
 def _distinct_rows(scope: Scope, ascending: bool, rows: Output) -> list[str]:
-    return scope.emit_many("Unique", 4, rows, axis=0, sorted=int(ascending))[1:]
+    return scope.emit_many("Unique", 4, ops.cast(rows, usual_type(rows.dtype)), axis=0, sorted=int(ascending))[1:]
 
 
 @_function("sequence.of")
 def _sequence_of(scope: Scope, *items: Output) -> str:
     if items:
         return scope.emit("SequenceConstruct", *items)
-    return scope.emit("SequenceEmpty", dtype=NUMBERS[_later_item_type(scope.node.output())])
+    return scope.emit("SequenceEmpty", dtype=NUMBERS[_later_item_type(scope, scope.node.output())])
 
 
-def _later_item_type(sequence: Output) -> DType:
+def _later_item_type(scope: Scope, sequence: Output) -> DType:
     """ONNX wants an empty sequence's element type. It is that of whatever is put into it."""
     waiting, seen = [sequence], {sequence}
     while waiting:
@@ -145,6 +156,8 @@ def _later_item_type(sequence: Output) -> DType:
             node, following = reader.node, reader.node.outputs
             if node.op.name == "SequenceInsert" and (dtype := node.sources[1].type.dtype) is not None:
                 return dtype
+            if node in scope.model.item_types:
+                return scope.model.item_types[node]
             if isinstance(node.op, If | Loop):
                 index = reader.index - isinstance(node.op, If)
                 following += [list(region.inputs.values())[index] for region in node.op.regions]

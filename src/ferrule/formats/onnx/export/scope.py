@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from onnx import GraphProto, NodeProto, TypeProto, helper
 
 from ferrule.formats.onnx.element_types import NUMBERS
-from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType, Type, Undecided
+from ferrule.ir import Array, DType, Graph, Node, Op, Output, Parameter, Result, Size, TensorType, Type, Undecided
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import Call, Expression, Symbol, as_symbol, bounds
 from ferrule.ir.types import INT64
@@ -48,6 +48,8 @@ class Model:
     taken: set[str] = field(default_factory=set)
     initializers: dict[str, Array] = field(default_factory=dict)
     constants: dict[Any, str] = field(default_factory=dict)
+    # The element types of the outputs that are sequences, as far as the original model declared them.
+    item_types: dict[Node, DType] = field(default_factory=dict)
     refused: list[str] = field(default_factory=list)
     numbers: itertools.count[int] = field(default_factory=itertools.count)
 
@@ -69,6 +71,7 @@ class Scope:
         # For each symbol, a value and its axis that has this size.
         self.axes: dict[Symbol, tuple[Output, int]] = {}
         self.sizes: dict[Any, str] = {}
+        self.convolutions: dict[Output, NodeProto] = {}
         # The node that is being written.
         self.node: Node
 
@@ -144,7 +147,9 @@ class Scope:
         declared = (
             [helper.make_value_info(name, type_proto(type)) for name, type in each] for each in (inputs, outputs)
         )
-        return helper.make_graph(inner.nodes, self.model.new_name("region"), *declared)
+        return helper.make_graph(
+            needed(inner.nodes, {name for name, _ in outputs}), self.model.new_name("region"), *declared
+        )
 
     def constant(self, value: Any, dtype: DTypeLike = INT64) -> str:
         array = np.array(value, dtype)
@@ -205,6 +210,19 @@ class Scope:
         if any(bounds(size)[0] < 0 for size in call.arguments):  # Div rounds toward zero, and a size rounds down.
             arguments[0] = self.emit("Sub", arguments[0], self.emit("Mod", *arguments))
         return self.emit("Div", *arguments)
+
+
+def needed(nodes: Sequence[NodeProto], wanted: set[str]) -> list[NodeProto]:
+    """The nodes that the `wanted` names depend on. All that they read is added to those."""
+    kept = []
+    for node in reversed(nodes):
+        if not wanted.isdisjoint(node.output):
+            kept.append(node)
+            wanted.update(node.input)
+            for region in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+                wanted.update(value.name for value in region.output)
+                needed(region.node, wanted)
+    return kept[::-1]
 
 
 def type_proto(type: Type, labels: dict[Size, str] | None = None) -> TypeProto:
