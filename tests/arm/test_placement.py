@@ -239,12 +239,13 @@ def filled_in_turns(*parts):
         (lambda x: ops.reorg(x, 2, "NHWC"), ["Map"]),
         (lambda x: ops.reorg(ops.exp(x), 2), ["Map"]),
         (lambda x: ops.exp(ops.reorg(x, 2)), ["Map"]),
+        (lambda x: ops.exp(ops.reorg(x[..., :4], 2)), ["Map"] * 2),  # One pass would have vectors of two lanes.
         (lambda x: ops.concat([ops.reorg(y, 2, "NHWC") for y in (x, x[::-1])], 3), ["Map"] * 2),
-        (lambda x: filled_in_turns(*(ops.relu(x @ floats(8, 8, seed=seed)) for seed in range(4))), ["Product"] * 4),
+        (lambda x: filled_in_turns(*(ops.relu(x @ floats(32, 8, seed=seed)) for seed in range(4))), ["Product"] * 4),
     ],
 )
 def test_neighbours_absorb_the_copy(build, kernels, monkeypatch):
-    x = floats(2, 4, 6, 8)
+    x = floats(2, 4, 6, 32)
     program, feeds = program_for(lambda x: [build(x)], [x], "host", monkeypatch)
     assert [work.kernel for work, _, _ in program._trace(feeds)] == kernels
     assert difference(program.run(feeds)["y0"], run(lambda x: [build(x)], [x], "reference", monkeypatch)[0]) is None

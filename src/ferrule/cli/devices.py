@@ -25,10 +25,21 @@ def _opencl() -> dict[str, str]:
     return describe_devices()
 
 
+def _cuda() -> dict[str, str]:
+    from ferrule.backends.gpu.cuda import list_cards
+
+    return {
+        f"cuda:{card.number}": f"{card.name} (compute capability {card.capability[0]}.{card.capability[1]}, "
+        f"{card.processors} units, {card.memory >> 20} MB)"
+        for card in list_cards()
+    }
+
+
 # Each gives a line about every device of its kind, by the name that `compile` takes.
 LISTS: dict[str, Callable[[], dict[str, str]]] = {
     "cpu": _cpu,
     "opencl": _opencl,
+    "cuda": _cuda,
     "reference": lambda: {"reference": "the NumPy interpreter, for checking"},
 }
 

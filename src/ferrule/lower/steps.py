@@ -10,9 +10,12 @@ from functools import cache, cached_property
 from typing import Any
 
 from ferrule.ir import Size
-from ferrule.ir.sizes import Expression, product
+from ferrule.ir.sizes import Expression, example, product
 from ferrule.lower.formula import Formula, Load, Own, Site
-from ferrule.lower.views import Address, Buffer, View, dense_strides, inverse, memory_order, permuted
+from ferrule.lower.views import Address, Buffer, View, coalesced, dense_strides, inverse, memory_order, permuted
+
+# A map works on whole vectors while its rows are this long, and its loads skip few elements between their lanes.
+SHORTEST_RUN, MOST_GAPS = 16, 3
 
 
 @dataclass(frozen=True)
@@ -128,7 +131,7 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
             for writer, load in sorted(candidates, key=lambda pair: -result[pair[0]]):
                 assert isinstance(writer.action, Kernel)
                 store = _joined(writer.action.store, load, step.action.store)
-                if store is not None and _may_join(writer.action, step.action):
+                if store is not None and _is_worth_joining(writer.action, step.action, store):
                     del result[writer]
                     origins = tuple(dict.fromkeys(writer.origins + step.origins))
                     step = Step(replace(writer.action, store=store), origins)
@@ -139,9 +142,17 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
     return list(result)
 
 
-def _may_join(first: Kernel, second: Map) -> bool:
-    """Two maps that compute were kept apart on purpose. A change of layout is not worth a pass of its own."""
-    return not isinstance(first, Map) or first.store.copied is not None or second.store.copied is not None
+def _is_worth_joining(first: Kernel, second: Map, joined: Store) -> bool:
+    """Two maps that compute were kept apart on purpose. A copy joins one unless that would break up its vectors."""
+    if not isinstance(first, Map) or joined.copied is not None:
+        return True
+    if first.store.copied is None and second.store.copied is None:
+        return False
+    order = memory_order(joined.view.shape, joined.view.strides)
+    strides = [permuted(load.strides, order) for load in (*Formula.of(joined.view).loads, *joined.epilogue.loads)]
+    shape, merged = coalesced(permuted(joined.view.shape, order), strides)
+    gaps = sum(max(abs(example(each[-1])) - 1, 0) for each in merged)
+    return example(shape[-1]) >= SHORTEST_RUN and gaps <= MOST_GAPS
 
 
 def _joined(first: Store, load: Load, second: Store) -> Store | None:

@@ -166,5 +166,6 @@ def choose_patch(source: View, destination: View, vector_bytes: int) -> Patch | 
     def cost_of_an_element(patch: Patch) -> float:
         return patch.moves.cost / (patch.steps * patch.elements_in_a_step)
 
-    best = min(patches, key=cost_of_an_element, default=None)
+    # Longer code must earn the time that it takes to compile.
+    best = min(patches, key=lambda patch: cost_of_an_element(patch) * (MAX_SHUFFLES + patch.moves.cost), default=None)
     return best if best is not None and cost_of_an_element(best) < 2 else None
