@@ -6,7 +6,6 @@ import dataclasses
 import re
 from collections.abc import Callable
 from functools import cache, partial
-from importlib import import_module
 from types import MethodType
 from typing import Any
 
@@ -25,7 +24,6 @@ _ALONE: dict[str, Any] = {"int": int, "bool": int, "float": (int, float), "str":
 _ALONE |= {"DType": np.dtype, "DType | None": np.dtype | None, "Array": np.ndarray, "Array | None": np.ndarray | None}
 _IN_TUPLE: dict[str, Any] = {"Shape": _SIZE, "tuple[int, ...]": int, "tuple[Type, ...]": _TYPE}
 _IN_TUPLE |= {"tuple[Graph, ...]": Graph}
-_SAMEDIFF_DOMAIN = "org.nd4j"
 
 
 def bound_function(function: Callable[..., Any], arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
@@ -34,15 +32,6 @@ def bound_function(function: Callable[..., Any], arguments: tuple[Any, ...], key
 
 def number_range(start: int, stop: int, step: int) -> range:
     return range(start, stop, step)
-
-
-def foreign_node(node: Any, context: Any, present: tuple[bool, ...]) -> Any:
-    """A node of an imported model that is built once more is known, by the importer of that day."""
-    from ferrule.formats.onnx.importer import Application
-
-    if _SAMEDIFF_DOMAIN in context.opsets or node.domain == _SAMEDIFF_DOMAIN:
-        import_module("ferrule.formats.samediff")  # It adds its entries to the importer's table.
-    return Application(node, context, present)
 
 
 @cache
@@ -61,8 +50,6 @@ def as_record(item: Any) -> tuple[Word, dict[str, Any]] | None:
         return ("Range", 1), {"start": item.start, "stop": item.stop, "step": item.step}
     if kind is re.Pattern:
         return (("Pattern", 1), {"pattern": item.pattern}) if item.flags & re.ASCII else None
-    if (kind.__module__, kind.__name__) == ("ferrule.formats.onnx.importer", "Application"):
-        return ("ForeignNode", 1), {name: getattr(item, name) for name in _fields(kind)}
     if (word := word_for(kind)) is None or not (kind is Keys or dataclasses.is_dataclass(kind)):
         return None
     attributes = {name: _plain(getattr(item, name)) for name in (["seed"] if kind is Keys else _fields(kind))}

@@ -12,7 +12,7 @@ import numpy as np
 from blake3 import blake3
 
 from ferrule.errors import LimitError, UnsupportedError
-from ferrule.formats.cells import TracedCell, cell_graph
+from ferrule.formats.cells import cell_graph
 from ferrule.formats.detection import FERRULE_IDENTIFIER
 from ferrule.formats.native import schema
 from ferrule.formats.native.records import as_record, revealed_symbols
@@ -22,7 +22,7 @@ from ferrule.formats.storage import FilePath, bytes_of, saving
 from ferrule.ir import Array, DType, Graph, Node, Output, Parameter, Result
 from ferrule.ir.sizes import Call, Expression, Symbol
 from ferrule.ir.types import STRING
-from ferrule.ops.recurrence import Recurrence
+from ferrule.ops.recurrence import GraphCell, Recurrence
 from ferrule.version import __version__
 
 _NOTHING = 0
@@ -175,7 +175,7 @@ class _Writer:
     def _node(self, node: Node, numbers: dict[Output, int]) -> int:
         op = node.op
         if isinstance(op, Recurrence):
-            op = dataclasses.replace(op, cell=TracedCell(cell_graph(node)))
+            op = dataclasses.replace(op, cell=GraphCell(cell_graph(node)))
         try:
             positions = {
                 NodeSlot.OP: self.value(op),

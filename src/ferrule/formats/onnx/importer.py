@@ -60,7 +60,7 @@ class Body:
         captured = dict(self.captured)
         for name, value in captured.items():
             if value and isinstance(value.op, Constant):
-                captured[name] = value.op()
+                captured[name] = value.op().named(name)
             elif value:
                 captured[name] = Parameter(f"outer {name}", renew_symbols(value.type))()
         return Body(self.graph, captured, dataclasses.replace(self.context, regions=self.context.regions + 1))
