@@ -100,7 +100,7 @@ def test_random_graphs(tmp_path, seed):
 
 @pytest.mark.parametrize("family", [family.__name__ for family in FAMILIES])
 def test_each_op_through_both_formats(tmp_path, family):
-    """Where ONNX leaves a result open (NaN, a number out of range), only ferrule's own reading is compared."""
+    """The rows hold NaN and numbers out of range, where ONNX leaves results open, so ferrule reads the export."""
     faults = []
     for row in ROWS[family][::STEP]:
         inputs, feeds = [], {}

@@ -38,6 +38,8 @@ def loop(scope: Scope, op: Loop, *values: Output) -> list[str]:
 
 @exports(Recurrence)
 def recurrence(scope: Scope, op: Recurrence, *values: Output) -> list[str]:
+    if values[op.states].shape[0] == 0:  # Runtimes refuse to scan nothing.
+        return [scope.emit("Unsqueeze", value, scope.constant([0])) for value in values[: op.states]]
     count, cell = op.states + op.sequences, cell_graph(scope.node)
     inputs = _own_inputs(scope, cell, count)
     names = [name for name, _ in inputs] + [scope.name(value) for value in values[count:]]

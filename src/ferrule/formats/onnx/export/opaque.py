@@ -66,7 +66,9 @@ def opaque(scope: Scope, op: Deferred | Host, *inputs: Output) -> Written | Sequ
     if name in _SAME_INPUTS:
         return scope.emit(_SAME_INPUTS[name], *inputs, **bound.keywords)
     if name not in _FUNCTIONS:
-        raise Inexpressible("ferrule runs it in a form that it cannot turn back into an ONNX op")
+        if isinstance(op, Deferred):
+            raise Inexpressible("it waits for a rank or a setting that shows only at run time")
+        raise Inexpressible("it runs in Python, in a form that no ONNX op has")
     return _FUNCTIONS[name](scope, *bound.args, *inputs, **bound.keywords)
 
 
