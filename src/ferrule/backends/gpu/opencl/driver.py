@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -68,7 +69,9 @@ def _program(context: Any, device: Any, source: str) -> Any:
             with suppress(cl.Error):
                 return cl.Program(context, [device], [binary]).build(options, [device])
         program = cl.Program(context, source).build(options, [device], cache_dir=False)
-    if binary := program.binaries[program.devices.index(device)]:
+    # PoCL keeps binaries itself. Asked for one, it compiles each kernel a second time, in a form that it never runs.
+    keeps_its_own = device.platform.name == "Portable Computing Language" and os.environ.get("POCL_KERNEL_CACHE") != "0"
+    if not keeps_its_own and (binary := program.binaries[program.devices.index(device)]):
         shelves.write(shelves.OBJECTS, key, bytes(binary))
     return program
 
