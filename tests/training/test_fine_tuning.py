@@ -59,8 +59,7 @@ def test_chosen_weights_train_and_are_saved(chosen, trained, tmp_path):
     np.testing.assert_allclose(logits, train.predict(model, {"image": IMAGES}, device="reference"), atol=1e-4)
     values = model.graph().values()
     assert {name for name in SHAPES if not np.array_equal(values[name].op.value, STORED[name])} == trained
-    assert set(nn.Imported(ferrule.load(tmp_path / "tuned.onnx")).variables()) >= trained
-    assert not set(nn.Imported(ferrule.load(tmp_path / "tuned.onnx")).variables()) & {"mean", "variance"}
+    assert set(nn.Imported(ferrule.load(tmp_path / "tuned.onnx"), chosen).variables()) == trained
 
 
 def test_a_new_head_on_a_loaded_body():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.errors import FeedError, GraphError
+from ferrule.formats.variables import TRAINABLE, stored_array
 from ferrule.ir import Array, Graph, Node, Output, Parameter, Result, Size, TensorType
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import originating
@@ -18,10 +18,6 @@ from ferrule.nn.activations import plain
 from ferrule.nn.module import Module, matching
 from ferrule.nn.variables import Variable, current_trace
 from ferrule.ops.checks import require
-
-
-def _stored(value: Output) -> Array | None:
-    return value.op.value if isinstance(value.op, ops.Constant) else getattr(value.op, "default", None)
 
 
 def _readers(value: Output) -> Iterator[tuple[Node, int]]:
@@ -34,18 +30,19 @@ def _readers(value: Output) -> Iterator[tuple[Node, int]]:
 
 
 def _is_setting(reader: Node, index: int) -> bool:
-    """Whether this input is a running statistic, a quantization scale or a size: stored, but not learnt."""
-    origin = re.sub(r'"[^"]*"', "", " ".join(reader.origins))
-    if "BatchNormalization" in origin:
-        function = getattr(reader.op, "function", "")
-        return function == "subtract" or (function == "add" and reader.sources[1 - index].rank == 0)
-    return "uantize" in origin or reader.op.is_relevant_to_shapes(index)
+    """Whether this input is stored but not learnt: a mean, a variance, a divisor, a quantization scale or a size."""
+    function = getattr(reader.op, "function", "")
+    if function in ("subtract", "divide") and index == 1:
+        return True
+    if function == "add" and any(getattr(node.op, "function", "") == "sqrt" for node, _ in _readers(reader.output())):
+        return True
+    return isinstance(reader.op, ops.Quantize | ops.Dequantize) or reader.op.is_relevant_to_shapes(index)
 
 
 def _is_learnt(value: Output) -> bool:
-    if "trainable" in value.rt_info:
-        return bool(value.rt_info["trainable"])
-    readers, array = list(_readers(value)), _stored(value)
+    if TRAINABLE in value.rt_info:
+        return bool(value.rt_info[TRAINABLE])
+    readers, array = list(_readers(value)), stored_array(value)
     assert array is not None
     # A lone number is most often a constant of a formula, unless the file lists it as a vector among its weights.
     listed = isinstance(value.op, Parameter) or any(origin.startswith("initializer") for origin in value.node.origins)
@@ -74,7 +71,7 @@ class Imported(Module):
         stored = {
             name: value
             for name, value in values.items()
-            if (array := _stored(value)) is not None and array.dtype.kind == "f"
+            if (array := stored_array(value)) is not None and array.dtype.kind == "f"
         }
         if trainable is None:
             names = [name for name, value in stored.items() if _is_learnt(value)]
@@ -83,7 +80,7 @@ class Imported(Module):
             names = [name for name in matching(patterns, stored) if name in patterns or _is_learnt(stored[name])]
         first_names = {stored[name]: name for name in reversed(names)}
         self._weights = {
-            name: Variable(np.asarray(_stored(value), np.float32), name=name)
+            name: Variable(np.asarray(stored_array(value), np.float32), name=name)
             for value, name in reversed(first_names.items())
         }
 
@@ -92,7 +89,7 @@ class Imported(Module):
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         graph = self._graph
-        needed = [name for name, value in graph.inputs.items() if _stored(value) is None]
+        needed = [name for name, value in graph.inputs.items() if stored_array(value) is None]
         given = dict(zip(needed, inputs, strict=False)) | named
         if len(given) != len(inputs) + len(named) or not set(needed) <= given.keys() <= graph.inputs.keys():
             raise FeedError(f"the model takes the inputs {needed}, but got {len(inputs)} in order and {list(named)}")
@@ -116,7 +113,7 @@ class Imported(Module):
         return graph
 
     def feeds(self, batch: Any) -> dict[str, Array]:
-        needed = [name for name, value in self._graph.inputs.items() if _stored(value) is None]
+        needed = [name for name, value in self._graph.inputs.items() if stored_array(value) is None]
         parts = batch if isinstance(batch, tuple) else (batch,)
         given = batch if isinstance(batch, Mapping) else dict(zip(needed, parts, strict=False))
         return {name: np.asarray(part, self._graph.inputs[name].type.dtype) for name, part in given.items()}

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import Any, Self
 
 from ferrule.errors import GraphError, ShapeError
+from ferrule.formats.variables import TRAINABLE
 from ferrule.ir import Array, Graph, Output, Size
 from ferrule.ir.sizes import describe
 from ferrule.nn.graphs import Graphs, Sequences, rows_of
@@ -72,7 +73,7 @@ class Module:
         with tracing(Trace(seed=0)) as trace:
             inputs, results = self._known_signature().call(self)
         for variable, name in names_of(self, trace.values).items():
-            trace.values[variable].named(name).rt_info["trainable"] = variable.trainable
+            trace.values[variable].named(name).rt_info[TRAINABLE] = variable.trainable
         return Graph(inputs, named_outputs(results), type(self).__name__)
 
     def feeds(self, batch: Any) -> dict[str, Array]:

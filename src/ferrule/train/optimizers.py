@@ -45,8 +45,12 @@ class Optimizer:
     def _numbers(self, rate: float, step: int) -> tuple[float, ...]:
         return (rate,)
 
-    def _update(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> list[Output]:
-        """The new weight, then the new slots."""
+    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+        """The new slots."""
+        raise NotImplementedError
+
+    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+        """The new weight, given the new slots."""
         raise NotImplementedError
 
     def _prepared(self, weights: Sequence[Output], gradients: Sequence[Output]) -> list[Output]:
@@ -74,12 +78,13 @@ class SGD(Optimizer):
     def _slots(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _update(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> list[Output]:
-        move = gradient * numbers[0]
+    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+        return [_flushed(velocity * self.momentum - gradient * rate) for velocity in slots]
+
+    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
         if not slots:
-            return [weight - move]
-        velocity = _flushed(slots[0] * self.momentum - move)
-        return [weight + (velocity * self.momentum - move if self.nesterov else velocity), velocity]
+            return weight - gradient * numbers[0]
+        return weight + (slots[0] * self.momentum - gradient * numbers[0] if self.nesterov else slots[0])
 
 
 def _flushed(average: Output) -> Output:
@@ -97,9 +102,11 @@ class RMSprop(Optimizer):
     def _slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def _update(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> list[Output]:
-        square = _flushed(slots[0] * self.beta + gradient * gradient * (1 - self.beta))
-        return [weight - gradient * numbers[0] / (ops.sqrt(square) + self.epsilon), square]
+    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+        return [_flushed(slots[0] * self.beta + gradient * gradient * (1 - self.beta))]
+
+    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+        return weight - gradient * numbers[0] / (ops.sqrt(slots[0]) + self.epsilon)
 
 
 @dataclass
@@ -111,9 +118,11 @@ class Adagrad(Optimizer):
     def _slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def _update(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> list[Output]:
-        square = slots[0] + gradient * gradient
-        return [weight - gradient * numbers[0] / ops.sqrt(square + self.epsilon), square]
+    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+        return [slots[0] + gradient * gradient]
+
+    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+        return weight - gradient * numbers[0] / ops.sqrt(slots[0] + self.epsilon)
 
 
 @dataclass
@@ -131,10 +140,14 @@ class Adam(Optimizer):
         correction = math.sqrt(1 - self.beta2**step)
         return rate * correction / (1 - self.beta1**step), self.epsilon * correction
 
-    def _update(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> list[Output]:
-        mean = _flushed(slots[0] * self.beta1 + gradient * (1 - self.beta1))
-        square = _flushed(slots[1] * self.beta2 + gradient * gradient * (1 - self.beta2))
-        return [weight - mean * numbers[0] / (ops.sqrt(square) + numbers[1]), mean, square]
+    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+        return [
+            _flushed(slots[0] * self.beta1 + gradient * (1 - self.beta1)),
+            _flushed(slots[1] * self.beta2 + gradient * gradient * (1 - self.beta2)),
+        ]
+
+    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+        return weight - slots[0] * numbers[0] / (ops.sqrt(slots[1]) + numbers[1])
 
 
 @dataclass
@@ -146,5 +159,5 @@ class AdamW(Adam):
     def _numbers(self, rate: float, step: int) -> tuple[float, ...]:
         return *super()._numbers(rate, step), 1 - rate * self.weight_decay
 
-    def _update(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> list[Output]:
-        return super()._update(weight * numbers[2], gradient, slots, *numbers)
+    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+        return super()._moved(weight * numbers[2], gradient, slots, *numbers)

@@ -150,7 +150,15 @@ class Step:
         if self._team.size > 1:
             report, statistics, gradients = self._summed([report, statistics, gradients])
 
-        new = {trace.values[variable]: value for variable, value in zip(trace.updates, statistics, strict=True)}
+        finite = ops.less(abs(_loss_in(report, objective.names)), math.inf)
+        new: dict[Output, Output] = {}
+
+        def replaced(old: Output, value: Output) -> Output:
+            new[old] = ops.where(finite, value, old)
+            return new[old]
+
+        for variable, value in zip(trace.updates, statistics, strict=True):
+            replaced(trace.values[variable], value)
         self._slots: dict[str, str] = {}
         fed_numbers = [numbers[index] for index in range(len(self._numbers))]
         for variable, weight, gradient in zip(learnt, weights, optimizer._prepared(weights, gradients), strict=True):
@@ -160,9 +168,10 @@ class Step:
                 slots.append(parameter(label, weight.dtype, weight.shape))
                 self._pending[label] = np.zeros(weight.static_shape, weight.dtype)
             inputs += slots
-            new.update(zip([weight, *slots], optimizer._update(weight, gradient, slots, *fed_numbers), strict=True))
-        finite = ops.less(abs(_loss_in(report, objective.names)), math.inf)
-        outputs = {f"new {_label(old)}": ops.where(finite, value, old) for old, value in new.items()}
+            # The weight reads the guarded slots, so that each array is written once.
+            slots = list(map(replaced, slots, optimizer._advanced(gradient, slots, fed_numbers[0])))
+            replaced(weight, optimizer._moved(weight, gradient, slots, *fed_numbers))
+        outputs = {f"new {_label(old)}": value for old, value in new.items()}
         self._graph = Graph(inputs, {"report": ops.stack(report), **outputs})
         self._state = {_label(old): f"new {_label(old)}" for old in new}
         self._kept = {variable: _label(value) for variable, value in trace.values.items() if value in new}
