@@ -25,7 +25,7 @@ __all__ = [
 
 
 def load_samediff(source: Source, *, outputs: Sequence[str] | None = None) -> Graph:
-    """The graph in a file or in bytes. `outputs` names the variables to compute, by default those that nothing reads."""
+    """The graph in a file or in bytes. `outputs` names what to compute, by default the results that nothing reads."""
     from ferrule.formats.samediff.importer import import_graph
 
     return import_graph(read_graph(source), [outputs] if isinstance(outputs, str) else outputs)

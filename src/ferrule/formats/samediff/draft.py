@@ -53,7 +53,7 @@ class Draft:
         self._gated: dict[TensorId, list[TensorId]] = {}
 
     def add(self, variable: Variable, id: TensorId | None = None) -> Tensor:
-        """A variable whose name is empty gets one from `suggest`, or else a made-up one."""
+        """A variable whose name is empty gets one from `with_names`, or else a made-up one."""
         id, dtype = id or (next(self._ids), 0), variable.dtype
         if self.is_legacy and dtype is not None and is_float(dtype) and dtype != FLOAT32:
             raise UnsupportedError(f"{dtype.name} in the legacy layout")
@@ -62,9 +62,13 @@ class Draft:
             self._unnamed.add(id)
         return Tensor(id, dtype)
 
-    def suggest(self, tensor: Tensor, names: Iterable[str]) -> None:
-        if tensor.id in self._unnamed and (name := next((n for n in names if n and n not in self._taken), None)):
-            self.name(tensor, name)
+    def with_names(self, tensor: Tensor, names: Sequence[str]) -> Tensor:
+        """A variable has one name, so each further one takes an identity. Readers add `name:0` themselves."""
+        for name in names:
+            if name and self._taken.isdisjoint({name, name.removesuffix(":0")}):
+                tensor = tensor if tensor.id in self._unnamed else self.op("identity", [tensor])
+                self.name(tensor, name)
+        return tensor
 
     def name(self, tensor: Tensor, name: str) -> None:
         self._unnamed.remove(tensor.id)
@@ -164,7 +168,9 @@ class Draft:
         op_names = {node.id: node.op_name for node in self.nodes}
         for id in sorted(self._unnamed):
             stem = f"{op_names.get(id[0], 'constant')}_{id[0]}{f':{id[1]}' if id[1] else ''}"
-            self.suggest(Tensor(id, None), (stem + "_" * extra for extra in count()))
+            while stem in self._taken:
+                stem += "_"
+            self.name(Tensor(id, None), stem)
         names = {id: variable.name for id, variable in self.variables.items()}
         for pivot, constants in self._gated.items():
             self.variables[pivot] = replace(

@@ -48,9 +48,8 @@ class Exporter:
         return [self(source) for source in node.sources]
 
     def bind(self, value: Output, tensor: Tensor) -> None:
-        self.tensors[value] = tensor
+        self.tensors[value] = tensor = self.draft.with_names(tensor, value.tensor.names)
         self.written.add(value.node)
-        self.draft.suggest(tensor, value.tensor.names)
         for axis, size in enumerate(value.type.shape if isinstance(value.type, TensorType) else ()):
             if (symbol := as_symbol(size)) is not None:
                 self.axes.setdefault(symbol, (tensor, axis))

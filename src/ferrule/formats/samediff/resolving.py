@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from ferrule.formats.samediff.operations import deferred_operation
-from ferrule.formats.variables import stored_array
 from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, Size, Undecided
 from ferrule.ir.graph import Result, bind_symbols
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import Symbol
 from ferrule.ir.types import type_of
-from ferrule.ops.known import UnknownValue
+from ferrule.ops.known import SMALL, UnknownValue
+from ferrule.ops.opaque import Deferred
 from ferrule.ops.sources import Constant
 
 
@@ -22,7 +24,7 @@ def resolved(graph: Graph) -> Graph:
     while True:
         values: dict[Output, Output] = {}
         deciding = _rebuild(nodes, frozen, values)
-        if not deciding:
+        if deciding <= frozen:
             inputs = [values[value] for name, value in graph.inputs.items() if name not in frozen]
             outputs = {name: values[value] for name, value in graph.outputs.items()}
             return Graph(inputs, outputs, graph.name, graph.metadata)
@@ -37,15 +39,17 @@ def _rebuild(nodes: list[Node], frozen: set[str], values: dict[Output, Output]) 
         op, sources, results = node.op.with_sizes(sizes), [values[source] for source in node.sources], None
         if isinstance(op, Result):
             continue
-        if isinstance(op, Parameter) and op.default is not None and isinstance(op.type, OpaqueType):
-            op = Constant(op.default) if op.label in frozen else Parameter(op.label, type_of(op.default), op.default)
+        if isinstance(op, Parameter) and op.default is not None:
+            type = type_of(op.default) if isinstance(op.type, OpaqueType) else op.type
+            op = Constant(op.default) if op.label in frozen else Parameter(op.label, type, op.default)
         with originating(node.origins):
             try:
-                results = node.op.expand(*sources) if deferred_operation(node) else None  # type: ignore[attr-defined]
+                if isinstance(op, Deferred) and deferred_operation(node):
+                    results = op.expand(*sources)
+                    # A range whose length is open leaves the shapes that are made from it open too.
+                    deciding |= _settings_behind(sources) if op.label == "range" else set()
             except UnknownValue as question:
-                read = [each.output() for each in ancestors([question.value.node]) if isinstance(each.op, Parameter)]
-                if all(stored_array(value) is not None for value in read):
-                    deciding |= {value.op.label for value in read} - frozen  # type: ignore[attr-defined]
+                deciding |= _settings_behind([question.value])
             except Undecided:
                 pass
             for old, new in zip(node.outputs, results or Node(op, sources).outputs, strict=True):
@@ -55,3 +59,11 @@ def _rebuild(nodes: list[Node], frozen: set[str], values: dict[Output, Output]) 
                 if op.opaque:
                     bind_symbols(old.type, new.type, sizes)
     return deciding
+
+
+def _settings_behind(values: Sequence[Output]) -> set[str]:
+    """The inputs that `values` are computed from, if all of them are small and have a stored value."""
+    read = [node.op for node in ancestors(value.node for value in values) if isinstance(node.op, Parameter)]
+    return (
+        {op.label for op in read} if all(op.default is not None and op.default.size <= SMALL for op in read) else set()
+    )
