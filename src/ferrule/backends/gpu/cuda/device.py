@@ -1,0 +1,63 @@
+"""The cuda device: the shared GPU pipeline on NVIDIA's driver, with tensor cores for short floats."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any
+
+from ferrule.backends.device import compiling
+from ferrule.backends.gpu.cuda.attention import TensorAttention, emit_tensor_attention
+from ferrule.backends.gpu.cuda.card import Card, list_cards
+from ferrule.backends.gpu.cuda.driver import CudaDriver
+from ferrule.backends.gpu.cuda.known_results import verify
+from ferrule.backends.gpu.cuda.product import TensorProduct, emit_tensor_product
+from ferrule.backends.gpu.cuda.ptx import LEAST_CAPABILITY
+from ferrule.backends.gpu.cuda.rules import RULES
+from ferrule.backends.gpu.device import Gpu
+from ferrule.backends.gpu.executable import GpuExecutable
+from ferrule.backends.gpu.table import LaunchTable
+from ferrule.errors import UnsupportedError
+from ferrule.ir.types import BFLOAT16, FLOAT16
+
+
+class Unverified(Gpu):
+    driver: CudaDriver
+
+    def __init__(self, driver: CudaDriver, half: bool) -> None:
+        super().__init__(driver, half)
+        self.rules.update(RULES)
+        self.templates.update({TensorProduct: emit_tensor_product, TensorAttention: emit_tensor_attention})
+
+
+class Cuda(Unverified):
+    def executable(self, table: LaunchTable) -> GpuExecutable:
+        """A plan from the cache passes here too."""
+        for dtype, operands in ((FLOAT16, ".f32.f16.f16.f32"), (BFLOAT16, ".f32.bf16.bf16.f32")):
+            if dtype not in self.driver.verified and any(operands in entry.code.text for entry in table.entries()):
+                verify(Unverified(self.driver, half=False), dtype)
+                self.driver.verified.add(dtype)
+        return super().executable(table)
+
+
+@cache
+def _driver(card: Card) -> CudaDriver:
+    return CudaDriver(card)
+
+
+def open_driver(device: str) -> CudaDriver:
+    """For "cuda" or "cuda:N". A process has one for each card, so that all its programs share a stream."""
+    with compiling():
+        cards, number = list_cards(), device.partition(":")[2] or "0"
+        if not number.isdecimal() or int(number) >= len(cards):
+            choices = ", ".join(f"cuda:{card.number} ({card.name})" for card in cards)
+            raise UnsupportedError(f"there is no device {device!r}; NVIDIA's driver has {choices or 'none'}")
+        if (card := cards[int(number)]).capability < LEAST_CAPABILITY:
+            found = ".".join(map(str, card.capability))
+            raise UnsupportedError(
+                f"{card.name} has compute capability {found}, and 7.5 is needed; try device='opencl'"
+            )
+        return _driver(card)
+
+
+def open_cuda(options: Any) -> Cuda:
+    return Cuda(open_driver(options.device), half=options.precision == "half")

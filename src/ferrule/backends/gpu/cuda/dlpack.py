@@ -1,0 +1,92 @@
+"""Tensors in GPU memory, handed to and from other libraries without a copy."""
+
+from __future__ import annotations
+
+import ctypes
+from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.cpu.scalar import NATIVE_TYPES
+from ferrule.errors import FeedError
+from ferrule.ir import DType
+from ferrule.ir.types import BFLOAT16
+from ferrule.lower.views import dense_strides
+
+CUDA, CUDA_MANAGED = 2, 13
+
+
+class Tensor(ctypes.Structure):
+    """DLTensor, with which a DLManagedTensor begins."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", ctypes.POINTER(c_int64)),
+        ("byte_offset", c_uint64),
+    )
+
+
+_content = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+def tensor_in(capsule: Any) -> Tensor:
+    return Tensor.from_address(_content(capsule, b"dltensor"))
+
+
+def _code(dtype: DType) -> int:
+    return 4 if dtype == BFLOAT16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind]
+
+
+_DTYPES = {(_code(dtype), 8 * dtype.itemsize, 1): dtype for dtype in NATIVE_TYPES}
+
+
+@dataclass(frozen=True)
+class Span:
+    """Row-major elements on a card. They are there while `owner` lives."""
+
+    card: int
+    address: int
+    shape: tuple[int, ...]
+    dtype: DType
+    owner: Any
+
+    def capsule(self) -> Any:
+        """NumPy makes it, and never reads the elements. Its deleter is native, so it may be called during exit."""
+        bits = {"shape": self.shape, "typestr": f"<u{self.dtype.itemsize}", "data": (self.address, False), "version": 3}
+        capsule = np.asarray(SimpleNamespace(__array_interface__=bits, owner=self.owner)).__dlpack__()
+        tensor = tensor_in(capsule)
+        tensor.device_type, tensor.device_id, tensor.code = CUDA, self.card, _code(self.dtype)
+        return capsule
+
+
+def card_of(value: Any) -> int | None:
+    """The number of the card on which a tensor of any library lies."""
+    kind, number = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
+    return int(number) if kind in (CUDA, CUDA_MANAGED) else None
+
+
+def take(name: str, value: Any, stream: int) -> Span:
+    """Its library makes `stream` wait until the elements are ready. The capsule stays unused, and so frees itself."""
+    try:
+        tensor = tensor_in(capsule := value.__dlpack__(stream=stream))
+    except (TypeError, ValueError, BufferError, RuntimeError) as error:
+        raise FeedError(f"input {name!r} cannot be read through DLPack: {error}") from None
+    if (dtype := _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))) is None:
+        found = f"DLPack's type {tensor.code} of {tensor.bits} bits"
+        raise FeedError(f"input {name!r} holds {found}, which the cuda device cannot read; feed a NumPy array")
+    shape = tuple(tensor.shape[axis] for axis in range(tensor.ndim))
+    if tensor.strides and 0 not in shape:
+        strides = [tensor.strides[axis] if size > 1 else 0 for axis, size in enumerate(shape)]
+        if tuple(strides) != dense_strides(shape):
+            raise FeedError(f"input {name!r} has the strides {strides}, and must be row-major; call .contiguous()")
+    return Span(tensor.device_id, (tensor.data or 0) + tensor.byte_offset, shape, dtype, capsule)

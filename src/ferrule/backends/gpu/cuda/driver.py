@@ -1,0 +1,157 @@
+"""One card behind the interface that the shared run loop uses."""
+
+from __future__ import annotations
+
+import copy
+import ctypes
+import math
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ferrule.backends.gpu.arrays import GpuArray
+from ferrule.backends.gpu.cuda import bindings, dlpack, ptx
+from ferrule.backends.gpu.cuda.card import Card, Context, attribute
+from ferrule.backends.gpu.cuda.graphs import Function, Launches
+from ferrule.backends.gpu.cuda.memory import Block, Pool, Transfers
+from ferrule.backends.gpu.cuda.printer import ALIGNMENT, KERNEL_NAME, PtxBuilder
+from ferrule.backends.gpu.driver import Code, Command, Rows
+from ferrule.backends.gpu.target import GpuTarget
+from ferrule.cache import digest
+from ferrule.errors import FeedError, RunError, UnsupportedError
+from ferrule.ir import Array, DType
+
+
+class CudaDriver:
+    def __init__(self, card: Card) -> None:
+        self.card, self.name = card, f"CUDA {card.name}"
+        self.target = ptx.target_for(
+            card.capability,
+            attribute(card.number, bindings.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
+            attribute(card.number, bindings.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK),
+        )
+        self.max_pitch = attribute(card.number, bindings.CU_DEVICE_ATTRIBUTE_MAX_PITCH)
+        self.context = context = Context(card)
+        with context:
+            self.pool, self.transfers, self.handing_over = Pool(context), Transfers(context), context.new_event()
+        # Modules are never unloaded: programs share them.
+        self.functions: dict[str, Function] = {}
+        self.garbage: deque[tuple[str, int]] = deque()
+        # The element types whose tensor-core kernels have given known results on this card.
+        self.verified: set[DType] = set()
+
+    def builder(self, target: GpuTarget) -> PtxBuilder:
+        return PtxBuilder(target)
+
+    def load(self, codes: Sequence[Code]) -> list[Function]:
+        keys = [digest(code.text) for code in codes]
+        for key, code in zip(keys, codes, strict=True):
+            if key not in self.functions:
+                self.functions[key] = Function(self._compile(ptx.assembly(code.text, self.target)), code.group)
+        return [self.functions[key] for key in keys]
+
+    def _compile(self, assembly: bytes) -> int:
+        log = ctypes.create_string_buffer(4096)
+        options = (ctypes.c_int * 2)(bindings.CU_JIT_ERROR_LOG_BUFFER, bindings.CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES)
+        settings = (ctypes.c_void_p * 2)(ctypes.addressof(log), len(log))
+        with self.context as cuda:
+            try:
+                module = cuda.made("cuModuleLoadDataEx", assembly, len(options), options, settings)
+            except RunError as error:
+                said = log.value.decode(errors="replace").strip()
+                raise UnsupportedError(f"a kernel cannot be compiled for {self.card.name}. {error}. {said}") from None
+            return cuda.made("cuModuleGetFunction", module, KERNEL_NAME.encode())
+
+    def allocate(self, size: int) -> Block:
+        with self.context:
+            return self.pool.allocate(size)
+
+    def upload(self, array: Array) -> Block:
+        with self.context:
+            block = self.pool.allocate(array.nbytes)
+            self.transfers.write(block.address, array)
+        return block
+
+    def read(self, memory: Block, array: Array) -> None:
+        with self.context:
+            self.transfers.read(memory.address, array)
+
+    def copy(self, target: Rows, source: Rows, row_bytes: int, rows: int) -> None:
+        to, start = target.memory.address + target.offset, source.memory.address + source.offset
+        stream = self.context.stream
+        with self.context as cuda:
+            if rows == 1 or max(target.pitch, source.pitch) > self.max_pitch:
+                for row in range(rows):
+                    cuda.cuMemcpyDtoDAsync_v2(to + row * target.pitch, start + row * source.pitch, row_bytes, stream)
+                return
+            job = bindings.RowCopy(WidthInBytes=row_bytes, Height=rows)
+            job.srcMemoryType, job.srcDevice, job.srcPitch = bindings.CU_MEMORYTYPE_DEVICE, start, source.pitch
+            job.dstMemoryType, job.dstDevice, job.dstPitch = bindings.CU_MEMORYTYPE_DEVICE, to, target.pitch
+            cuda.cuMemcpy2DAsync_v2(job, stream)
+
+    def prepare(self, commands: Sequence[Command]) -> Launches:
+        with self.context as cuda:
+            while self.garbage:  # An instance that is still running is freed when it ends.
+                destroy, handle = self.garbage.popleft()
+                getattr(cuda, destroy)(handle)
+        return Launches(self.context, commands, self.garbage)
+
+    def finish(self) -> None:
+        with self.context:
+            self.pool.collect()
+            self.transfers.wait()
+            self.pool.collect()
+
+    def adopt(self, name: str, value: Any) -> tuple[Block, tuple[int, ...], DType] | None:
+        if (card := dlpack.card_of(value)) is None:
+            return None
+        if card != self.card.number:
+            raise FeedError(f"input {name!r} is on cuda:{card}, and the program on cuda:{self.card.number}; move it")
+        if isinstance(value, CudaTensor):
+            return value._block, value.shape, value.dtype
+        span = dlpack.take(name, value, self.context.stream)
+        block = self.pool.borrow(span.address, math.prod(span.shape) * span.dtype.itemsize, span.owner)
+        if span.address % ALIGNMENT or not span.address:
+            block = copy.copy(GpuArray(self, block, span.shape, span.dtype)).memory
+        return block, span.shape, span.dtype
+
+    def export(self, memory: Block, shape: tuple[int, ...], dtype: DType) -> CudaTensor:
+        return CudaTensor(self, memory, shape, dtype)
+
+    def hand_over(self, stream: int) -> None:
+        """Make another stream wait for all that is enqueued on ours."""
+        with self.context as cuda:
+            cuda.cuEventRecord(self.handing_over, self.context.stream)
+            cuda.cuStreamWaitEvent(stream, self.handing_over, 0)
+
+
+class CudaTensor:
+    """A result in GPU memory, for `torch.from_dlpack` and its like, or to feed to another run."""
+
+    def __init__(self, driver: CudaDriver, block: Block, shape: tuple[int, ...], dtype: DType) -> None:
+        self._driver, self._block, self.shape, self.dtype = driver, block, shape, dtype
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype.name}{list(self.shape)} on cuda:{self._driver.card.number}>"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise ValueError("a tensor in GPU memory cannot be read without a copy")
+        return np.asarray(GpuArray(self._driver, self._block, self.shape, self.dtype).numpy(), dtype)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, self._driver.card.number
+
+    def __dlpack__(
+        self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
+    ) -> Any:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"{self} is not on the DLPack device {dl_device}; use numpy.asarray to copy it")
+        array = GpuArray(self._driver, self._block, self.shape, self.dtype)
+        block = (array.__copy__() if copy else array).memory
+        if stream != -1:  # By which a consumer says that it needs no ordering.
+            self._driver.hand_over(stream or bindings.CU_STREAM_LEGACY)
+        block.is_lent = True
+        return dlpack.Span(self._driver.card.number, block.address, self.shape, self.dtype, block).capsule()
