@@ -1,4 +1,4 @@
-"""How long a model takes to open as .ferrule and as ONNX, each time in a new process with the files in the page cache."""
+"""How long a model takes to open as .ferrule and as ONNX, in a new process, with the files in the page cache."""
 
 import argparse
 import os

@@ -3,6 +3,7 @@
 import os
 import pickle
 import warnings
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -22,7 +23,7 @@ import ferrule
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx import export
-from ferrule.formats.variables import trainable
+from ferrule.formats.variables import stored_array, trainable
 from ferrule.ops.opaque import Host
 from ferrule.ops.random import uniform
 from ferrule.ops.sparse import propagate
@@ -188,3 +189,22 @@ def test_external_data_never_overwrites_that_of_the_old_model(tmp_path, monkeypa
         assert_exports(graph, tmp_path, feeds)
         assert {path.name for path in tmp_path.iterdir()} == {"model.onnx", name}
         assert_identical(run(ferrule.load(tmp_path / "model.onnx"), feeds), run(graph, feeds))
+
+
+SAMEDIFF = Path(__file__).resolve().parents[3] / "shared" / "samediff"
+
+
+@pytest.mark.skipif(not SAMEDIFF.exists(), reason="the SameDiff samples are in ../shared, which is absent")
+def test_samediff_samples(tmp_path):
+    # These have tensor arrays, or a merge that the file leaves undecided.
+    left_out = ("tensor_array", "gru_dynamic", "cond_true")
+    paths = [path for path in sorted(SAMEDIFF.glob("*/*.fb")) if not path.name.startswith(left_out)]
+    assert len(paths) > 20
+    for path in paths:
+        graph = ferrule.load(path)
+        open_inputs = {name: value for name, value in graph.inputs.items() if stored_array(value) is None}
+        feeds = {
+            name: np.ones([size if isinstance(size, int) else 2 for size in value.shape], value.dtype)
+            for name, value in open_inputs.items()
+        }
+        assert_exports(graph, tmp_path, feeds)

@@ -55,8 +55,6 @@ def format_of(source: Any) -> Format:
     size = os.path.getsize(source) if is_path else len(source)
     if head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < size:
         return "safetensors"
-    if _is_text(head):
-        return "onnx text"
     starts_like_onnx = head[0] == 8 and 0 not in head[1:3]  # Writers put the IR version first.
     first = int.from_bytes(head[:4], "little")  # A FlatBuffer starts with its size, or an offset into itself.
     if first == size - 4 or (first < size and not starts_like_onnx):
@@ -65,10 +63,12 @@ def format_of(source: Any) -> Format:
 
         if is_samediff(content_of(source) if is_path else source):
             return "samediff"
+    if _is_text(head):
+        return "onnx text"
     named = SUFFIXES.get(Path(source).suffix.lower()) if is_path else None
     return named if named and named != "onnx text" and not starts_like_onnx else "onnx"
 
 
 def _is_text(head: bytes) -> bool:
     text = head.decode(json.detect_encoding(head), "ignore")
-    return bool(re.match(r"\s*[\w{<#]", text, re.ASCII)) and not re.search(r"[\x00-\x08\x0e-\x1f]", text)
+    return bool(re.match(r"\s*[!-~]", text, re.ASCII)) and not re.search(r"[\x00-\x08\x0e-\x1f]", text)

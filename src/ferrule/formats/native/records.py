@@ -41,7 +41,7 @@ def _fields(kind: type) -> dict[str, Any]:
 
 def as_record(item: Any) -> tuple[Word, dict[str, Any]] | None:
     """None if files have no word for it."""
-    kind = type(item)
+    kind: Any = type(item)
     if kind is MethodType:
         item = partial(item.__func__, item.__self__)
     if type(item) is partial:

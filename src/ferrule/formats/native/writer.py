@@ -129,7 +129,8 @@ class _Writer:
                 "ops, and only numbers, text, arrays, lists, tuples and dicts in metadata and rt_info"
             )
         (name, version), attributes = record
-        shared = type(item).__hash__ is not object.__hash__
+        kind: Any = type(item)
+        shared = kind.__hash__ is not object.__hash__  # What is equal only to itself may have a state of its own.
         return self._add(Kind.RECORD, version, name, [*attributes.values()], [*attributes], shared=shared)
 
     def _size(self, size: Expression | Symbol | Call) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ml_dtypes
 import numpy as np
 
-from ferrule.errors import UnsupportedError
+from ferrule.errors import ModelError, UnsupportedError
 from ferrule.ir import DType
 
 # In the order of TensorProto.DataType, from 1: ONNX's name, then NumPy's or ml_dtypes'.
@@ -21,6 +21,8 @@ NAMES: dict[DType, str] = {DTYPES[number]: row[0] for number, row in enumerate(_
 
 
 def dtype_of(number: int) -> DType:
+    if not number:
+        raise ModelError("its element type is missing; export the model again")
     if number not in DTYPES:
         raise UnsupportedError(f"the element type number {number} is not one that ONNX defines; upgrade ferrule")
     return DTYPES[number]

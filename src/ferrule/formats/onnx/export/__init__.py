@@ -10,8 +10,8 @@ from onnx import ModelProto, TensorProto, numpy_helper, serialization
 from ferrule.formats.detection import TEXT_FORMS
 from ferrule.formats.onnx.element_types import NUMBERS
 from ferrule.formats.onnx.export.model import to_onnx
+from ferrule.formats.onnx.export.ranks import with_ranks
 from ferrule.formats.onnx.external import external_files
-from ferrule.formats.samediff.resolving import resolved
 from ferrule.formats.storage import FilePath, bytes_of, saving
 from ferrule.ir import Array, Graph
 
@@ -27,7 +27,7 @@ _MAPPED_ALIGNMENT = 1 << 16
 
 def save_onnx(graph: Graph, path: FilePath) -> None:
     path = Path(path)
-    model, arrays = to_onnx(resolved(graph))
+    model, arrays = to_onnx(with_ranks(graph))
     replaced = []
     if model.ByteSize() + sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES:
         for name, array in arrays.items():

@@ -87,8 +87,10 @@ def _region(scope: Scope, graph: GraphRecord, names: Mapping[str, str], context:
     outputs = [
         (inner.emit("Identity", name), declared) for name, (_, declared) in zip(results, graph.outputs, strict=True)
     ]
-    declared = ([helper.make_value_info(row[-2], _type_proto(row[-1])) for row in rows] for rows in (inputs, outputs))
-    return helper.make_graph(inner.nodes, model.new_name("region"), *declared)
+    given, made = (
+        [helper.make_value_info(row[-2], _type_proto(row[-1])) for row in rows] for rows in (inputs, outputs)
+    )
+    return helper.make_graph(inner.nodes, model.new_name("region"), given, made)
 
 
 def _write_nodes(scope: Scope, graph: GraphRecord, outer: Mapping[str, str], context: Context) -> list[str]:

@@ -144,11 +144,11 @@ class Scope:
         inner = Scope(self.model)
         # A region must make its outputs itself, and each only once.
         outputs = [(inner.emit("Identity", name), type) for name, type in list(build(inner))]
-        declared = (
+        given, made = (
             [helper.make_value_info(name, type_proto(type)) for name, type in each] for each in (inputs, outputs)
         )
         return helper.make_graph(
-            needed(inner.nodes, {name for name, _ in outputs}), self.model.new_name("region"), *declared
+            needed(inner.nodes, {name for name, _ in outputs}), self.model.new_name("region"), given, made
         )
 
     def constant(self, value: Any, dtype: DTypeLike = INT64) -> str:
