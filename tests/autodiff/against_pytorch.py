@@ -1,4 +1,7 @@
-"""First and second derivatives on the CPU against PyTorch's: PYTHONPATH=tests python tests/autodiff/against_pytorch.py"""
+"""First and second derivatives on the CPU against PyTorch's.
+
+PYTHONPATH=tests python tests/autodiff/against_pytorch.py
+"""
 
 import sys
 

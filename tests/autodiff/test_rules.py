@@ -1,6 +1,6 @@
 """Every gradient rule against finite differences, and the CPU against the reference.
 
-FERRULE_ALL_GRADIENTS=1 adds third derivatives, and compiles every case for open sizes too.
+FERRULE_ALL_GRADIENTS=1 adds third derivatives, and runs every convolution and pool on images of changing size.
 """
 
 import os

@@ -111,8 +111,8 @@ def _through(node: Node, given: Mapping[int, Output], wanted: Sequence[int]) -> 
             pass
     elif not set(op.deciding).isdisjoint(i for i in wanted if node.sources[i].type.dtype is not None):
         raise _no_gradient(node)
-    # Sizes that the op mentions would go stale inside a deferred node.
-    assert not op.symbols, f"the gradient of {node} cannot wait"
+    if op.symbols:  # They would go stale inside a deferred node.
+        raise UnsupportedError(f"the gradient of {node} depends on sizes that are open; give the inputs fixed sizes")
     types = tuple(node.sources[index].type for index in wanted)
     later = _Later(op, tuple(given), tuple(wanted))
     deferred = Deferred(types, f"Gradient of {op.name}", later, getattr(op, "deciding", ()))

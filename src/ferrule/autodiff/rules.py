@@ -153,12 +153,12 @@ def _cumulative(op: ops.Cumulative, index: int, g: Output, y: Output, x: Output)
 def _matmul(op: ops.MatMul, index: int, g: Output, y: Output, a: Output, b: Output) -> Output:
     if index == 0:
         return sum_to(g @ ops.move_axis(b, -1, -2), a.shape)
-    if all(size == 1 for size in b.shape[:-2]):  # One long product, and not one for each of the batch.
-        rows = product(a.shape[:-1])
-        return ops.reshape(
-            ops.transpose(ops.reshape(a, (rows, a.shape[-1]))) @ ops.reshape(g, (rows, g.shape[-1])), b.shape
-        )
-    return sum_to(ops.move_axis(a, -1, -2) @ g, b.shape)
+    if not all(size == 1 for size in b.shape[:-2]):
+        return sum_to(ops.move_axis(a, -1, -2) @ g, b.shape)
+    # One long product, and not one for each of the batch. It comes out laid out like the weights that are stored.
+    a, g = (ops.reshape(value, (product(value.shape[:-1]), value.shape[-1])) for value in (a, g))
+    is_turned = b.op == ops.Transpose((1, 0))
+    return ops.reshape(ops.transpose(ops.transpose(g) @ a) if is_turned else ops.transpose(a) @ g, b.shape)
 
 
 def _geometry(op: Windowed) -> tuple[Any, Any, Shape, Shape]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 
 from ferrule import ops
-from ferrule.ir import OpaqueType, Output, Shape, Size, TensorType, Type
+from ferrule.ir import OpaqueType, Output, Shape, Size, Type
 from ferrule.ir.sizes import if_zero, larger
 from ferrule.ir.types import is_float
 from ferrule.ops.dynamic import when_known
@@ -47,9 +47,13 @@ def add(a: Output, b: Output) -> Output:
 
 def shaped_like(gradient: Output, value: Output) -> Output:
     """`gradient` with its sizes written as those of `value`, so that later rules see that they are equal."""
-    if isinstance(gradient.type, TensorType) and isinstance(value.type, TensorType):
-        return ops.reshape(gradient, value.shape)
-    return gradient
+    if isinstance(value.type, OpaqueType):
+        return gradient
+    return ops.reshape(once_typed("Identity", _ranked, [gradient], value.type), value.shape)
+
+
+def _ranked(x: Output) -> Output:
+    return ops.reshape(x, x.shape)
 
 
 def sum_to(x: Output, shape: Shape) -> Output:

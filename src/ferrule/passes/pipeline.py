@@ -10,6 +10,7 @@ from ferrule.ops.composite import Composite
 from ferrule.passes import algebra, attention, movement, norms, weights
 from ferrule.passes.folding import feeds_integer_product, fold_shape, fold_sizes, folding, merging
 from ferrule.passes.gelu import recognize_gelu
+from ferrule.passes.reorg import fold_reorg_into_conv
 from ferrule.rewrite import Rule, of, rewrite, rule
 
 
@@ -19,7 +20,10 @@ def _basic_rules(held: Callable[[Output], bool]) -> list[Rule]:
 
 def optimize(graph: Graph) -> None:
     """Simplify `graph` in place, in ways that suit every device."""
-    rewrite(graph, [*_basic_rules(feeds_integer_product), *norms.RULES, recognize_gelu, *attention.RULES])
+    rewrite(
+        graph,
+        [*_basic_rules(feeds_integer_product), *norms.RULES, recognize_gelu, *attention.RULES, fold_reorg_into_conv],
+    )
     rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES])
 
 

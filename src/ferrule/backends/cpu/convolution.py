@@ -15,7 +15,7 @@ from ferrule.backends.cpu.kernels.product import Slide
 from ferrule.backends.cpu.kernels.tile import choose_tile
 from ferrule.backends.cpu.kernels.window import Window
 from ferrule.backends.cpu.operands import Operands, choose_operands, packed_constant, packed_each_run
-from ferrule.backends.cpu.products import CACHE_BYTES, emit_product, product_tile
+from ferrule.backends.cpu.products import CACHE_BYTES, emit_product, product_tile, snug_tile
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.backends.cpu.weights import pad_axis
 from ferrule.ir import Array, Node, Output, Shape
@@ -101,6 +101,7 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
     grouped, order = (groups, outputs // groups, depth, *window), (0, *range(3, rank + 1), 2, 1)
     flat = (groups, math.prod(window) * depth, outputs // groups)
     if operands.weights is None:
+        tile = snug_tile(lowering, operands.arithmetic.sums, outputs // groups)
         matrix = lowering.reshaped(lowering.reshaped(operands.right, grouped).transposed(order), flat)
         right = packed_each_run(lowering, matrix, tile)
     else:

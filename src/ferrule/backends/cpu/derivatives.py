@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from ferrule.backends.cpu.convolution import channels_first, channels_last, slides_over
 from ferrule.backends.cpu.kernels.correlation import BLOCK_TILES, Correlation
-from ferrule.backends.cpu.kernels.dot import Arithmetic
-from ferrule.backends.cpu.kernels.tile import choose_tile
 from ferrule.backends.cpu.kernels.unpool import Unpooling, Winners
+from ferrule.backends.cpu.products import snug_tile
 from ferrule.backends.cpu.reductions import reduced
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.ir import Node, Output, Shape
@@ -72,13 +71,14 @@ def lower_weight_gradient(lowering: Lowering, node: Node) -> Formula:
     else:
         sums = _correlated(lowering, corner, moves, gradient)
     weights = sums.transposed((0, rank, rank - 1, *range(1, rank - 1)))
-    return lowering.reshaped(weights, value.shape).cast(value.dtype)
+    # Turned once here, so that an update finds it laid out like the weights.
+    return lowering.reshaped(Formula.of(lowering.stored(weights, range(rank + 1))), value.shape).cast(value.dtype)
 
 
 def _correlated(lowering: Lowering, corner: View, moves: Shape, gradient: Formula) -> Formula:
     """The sums as (groups, *window, inputs, outputs)."""
     columns, rank = fixed(gradient.shape[-1]), len(corner.shape)
-    tile = choose_tile(lowering.device.target, Arithmetic.plain(corner.dtype), columns)
+    tile = snug_tile(lowering, corner.dtype, columns)
     tile = replace(tile, row_step=fixed(moves[-1]))
     blocks = ceil_divide(example(product(corner.shape[1:])), tile.rows * BLOCK_TILES)
     units = example(corner.shape[0]) * blocks * ceil_divide(columns, tile.width)

@@ -10,6 +10,7 @@ from ferrule.backends.cpu.executable import CpuExecutable, Machine
 from ferrule.backends.cpu.kernels.dot import has_byte_quads
 from ferrule.backends.cpu.kernels.interleave import interleave
 from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
+from ferrule.backends.cpu.kernels.together import join_last_maps
 from ferrule.backends.cpu.quantized import integer_product, quantized_product
 from ferrule.backends.cpu.requantize import requantize_in_one_step
 from ferrule.backends.cpu.rules import RULES, has_rule
@@ -21,6 +22,7 @@ from ferrule.ir import Graph, Node
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target, current_target
 from ferrule.lower.lowering import lower
+from ferrule.lower.steps import Plan
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding
 from ferrule.rewrite import rewrite
@@ -56,13 +58,16 @@ class Cpu:
     def supports(self, node: Node) -> bool:
         return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
 
-    def build(self, graph: Graph) -> CpuExecutable:
+    def plan(self, graph: Graph) -> Plan:
         optimize(graph)
         # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
         in_float = (lambda _: False) if has_byte_quads(self.target) or not self.winograd else suits_winograd
         rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
         decompose(graph, keep=has_rule)
-        table = write_table(interleave(lower(graph, RULES, self)), self.target)
+        return join_last_maps(interleave(lower(graph, RULES, self)))
+
+    def build(self, graph: Graph) -> CpuExecutable:
+        table = write_table(self.plan(graph), self.target)
         self.weights.space = WeightSpace()  # So that nothing but the table holds on to what was packed for it.
         return CpuExecutable(table, self.machine)
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from ferrule.backends.cpu.kernels import matrix_unit
 from ferrule.backends.cpu.kernels.dot import BFLOAT_PAIRS, BYTE_QUADS, Arithmetic
-from ferrule.backends.cpu.kernels.product import Blocking, Product, Slide
+from ferrule.backends.cpu.kernels.product import ROWS_TO_HIDE_MEMORY, Blocking, Product, Slide
 from ferrule.backends.cpu.kernels.tile import Tile, choose_tile
 from ferrule.backends.cpu.operands import choose_operands, packed_constant, packed_each_run
+from ferrule.backends.cpu.reductions import reduced
 from ferrule.backends.cpu.scalar import register_type
-from ferrule.ir import Array, Node, Output, Shape, Size
+from ferrule.ir import Array, DType, Node, Output, Shape, Size
 from ferrule.ir.sizes import ceil_divide, example, fixed, product
 from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula
@@ -36,6 +37,9 @@ ROWS_TO_REUSE_PANELS = 144
 FEW_PANELS = 8
 # With no more rows than this, a right side that is not constant is read where it lies.
 ROWS_TO_PACK_FOR = 64
+# A part of the depth has this many steps for each row, so that partial results are small beside the matrix.
+DEPTH_FOR_A_ROW = 6
+MAX_PARTS = 16
 
 
 def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide], threads: int) -> Blocking:
@@ -108,6 +112,8 @@ def emit_product(
         kind, blocking = Product, choose_blocking(left, right, tile, slides, threads)
         if tile.panel_step is not None:
             tile = tile.fetching(tiles if blocking.keeps_panels else min(tiles, blocking.block))
+        elif blocking.keeps_panels:  # Nothing is fetched ahead, so every row should meet a panel while it is near.
+            blocking = replace(blocking, block=max(blocking.block, min(tiles, 16)))
     lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
 
 
@@ -129,40 +135,57 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
     return operands.corrected(sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
 
 
+def snug_tile(lowering: Lowering, dtype: DType, columns: Size) -> Tile:
+    """No wider than the columns, since spare ones would be filled on every run."""
+    target = lowering.device.target
+    vectors = ceil_divide(columns, target.lanes(dtype.itemsize)) if isinstance(columns, int) else 4
+    return choose_tile(target, Arithmetic.plain(dtype), columns, vectors)
+
+
 def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows: Size, shape: Shape) -> Formula:
     """A right side that is not constant would be packed on every run, which only many rows can pay for."""
     *_, depth, columns = right.shape
-    tile = product_tile(lowering, Arithmetic.plain(left.dtype), rows, columns)
-    view, has_few_rows = right.as_view(), example(rows) <= ROWS_TO_PACK_FOR
-    is_large = example(depth * columns) * left.dtype.itemsize >= CACHE_BYTES // 2
-    is_transposed = view is not None and len(view.shape) == 2 and view.strides[0] == 1
-    if is_transposed and is_large and has_few_rows and example(rows) >= tile.lanes // 2:
-        # The transposed product reads it as rows, and packs the small side instead.
-        left = lowering.reshaped(left, (rows, depth)).transposed((1, 0))
-        tile = product_tile(lowering, tile.arithmetic, columns, rows)
-        panels, result = packed_each_run(lowering, left, tile), temporary(left.dtype, (columns, rows))
-        sums = _multiply(lowering, right.transposed((1, 0)), panels, tile, result)
-        return lowering.reshaped(sums.transposed((1, 0)), shape)
-    result = temporary(left.dtype, shape)
-    if view is not None and view.strides[-1] == 1 and isinstance(columns, int):
+    tile, view = snug_tile(lowering, left.dtype, columns), right.as_view()
+    has_few_rows = example(rows) <= ROWS_TO_PACK_FOR
+    is_large = len(right.shape) == 2 and example(depth * columns) * left.dtype.itemsize >= CACHE_BYTES // 2
+    if view is not None and view.strides[-1] == 1 and isinstance(columns, int) and columns >= tile.lanes:
+        if has_few_rows and is_large and isinstance(depth, int):
+            return lowering.reshaped(_multiply_in_parts(lowering, lowering.reshaped(left, (rows, depth)), view), shape)
         if columns == view.strides[-2] == tile.width:
-            return _multiply(lowering, left, _as_panels(view, tile), tile, result)
-        whole = columns - columns % tile.lanes
-        if has_few_rows and whole and (whole == columns or is_large):
-            tile = replace(product_tile(lowering, tile.arithmetic, rows, whole), panel_step=None)
-            _multiply(
-                lowering,
-                left,
-                _as_panels(view.narrowed(len(view.shape) - 1, 0, whole), tile),
-                tile,
-                result.narrowed(len(shape) - 1, 0, whole),
-            )
-            if rest := columns - whole:  # A whole vector would reach past the end of the matrix.
-                tile = product_tile(lowering, tile.arithmetic, rows, rest)
-                last = packed_each_run(lowering, right.sliced(len(view.shape) - 1, whole, rest), tile)
-                _multiply(lowering, left, last, tile, result.narrowed(len(shape) - 1, whole, rest))
-            return Formula.of(result)
-    return _multiply(lowering, left, packed_each_run(lowering, right, tile), tile, result)
+            return _multiply(lowering, left, _as_panels(view, tile), tile, temporary(left.dtype, shape))
+        if has_few_rows and columns % tile.lanes == 0:
+            return _multiply_unpacked(lowering, left, view, temporary(left.dtype, shape))
+    if view is not None and view.strides[0] == 1 and is_large and has_few_rows and example(rows) >= tile.lanes // 2:
+        # The transposed product reads a transposed matrix as rows, and packs the small side instead.
+        tile, result = snug_tile(lowering, left.dtype, rows), temporary(left.dtype, (columns, rows))
+        panels = packed_each_run(lowering, lowering.reshaped(left, (rows, depth)).transposed((1, 0)), tile)
+        return lowering.reshaped(
+            _multiply(lowering, right.transposed((1, 0)), panels, tile, result).transposed((1, 0)), shape
+        )
+    return _multiply(lowering, left, packed_each_run(lowering, right, tile), tile, temporary(left.dtype, shape))
+
+
+def _multiply_in_parts(lowering: Lowering, left: Formula, right: View) -> Formula:
+    """Threads share out the depth, so that each reads one stretch of a large matrix, and reads it once."""
+    rows, (depth, columns) = left.shape[0], map(fixed, right.shape)
+    most = min(depth // (DEPTH_FOR_A_ROW * max(example(rows), ROWS_TO_HIDE_MEMORY)), MAX_PARTS)
+    parts = max((count for count in range(2, most + 1) if depth % count == 0), default=1)
+    left = Formula.of(lowering.view(left, contiguous=-1)).split(1, parts, depth // parts).transposed((1, 0, 2))
+    sums = _multiply_unpacked(
+        lowering, left, right.split(0, parts, depth // parts), temporary(left.dtype, (parts, rows, columns))
+    )
+    return sums if parts == 1 else reduced(lowering, sums, (0,), "add")
+
+
+def _multiply_unpacked(lowering: Lowering, left: Formula, right: View, result: View) -> Formula:
+    """A last vector that would reach past the matrix is moved back, so it computes some columns a second time."""
+    columns, lanes = fixed(right.shape[-1]), lowering.device.target.lanes(left.dtype.itemsize)
+    spare = columns % lanes
+    for start, count in [(0, columns - spare), *([(columns - lanes, lanes)] if spare else [])]:
+        tile = replace(snug_tile(lowering, left.dtype, count), panel_step=None)
+        panels = _as_panels(right.narrowed(len(right.shape) - 1, start, count), tile)
+        _multiply(lowering, left, panels, tile, result.narrowed(len(result.shape) - 1, start, count))
+    return Formula.of(result)
 
 
 def _as_panels(matrix: View, tile: Tile) -> View:

@@ -68,13 +68,17 @@ def emit_collecting(kernel: Collecting, k: Emitter) -> None:
         writer = Writer(k, kernel.store, [row])
 
         def collect(start: Any, count: int) -> None:
-            column = chunk * span + start
-            total = f.variable(Row(k, kernel.first, [row]).compute(column, count))
+            # LLVM keeps a vector in registers only if its length is a power of two.
+            sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+            pieces = [(chunk * span + start + sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+            totals = [f.variable(Row(k, kernel.first, [row]).compute(*piece)) for piece in pieces]
             with f.loop(bounds[row], bounds[row + 1]) as place:
-                update = Row(k, kernel.updates, [members[place]]).compute(column, count)
-                total.value = scalar.compute(kernel.combine, total.value, update)
-            for offset in range(0, count, lanes):
-                part = range(offset, min(offset + lanes, count))
-                writer.write(column + offset, len(part), total.value if count <= lanes else total.value.pick(part))
+                update = Row(k, kernel.updates, [members[place]])
+                for total, piece in zip(totals, pieces, strict=True):
+                    total.value = scalar.compute(kernel.combine, total.value, update.compute(*piece))
+            for total, (column, size) in zip(totals, pieces, strict=True):
+                for offset in range(0, size, lanes):
+                    part = total.value if size <= lanes else total.value.pick(range(offset, offset + lanes))
+                    writer.write(column + offset, part.lanes, part)
 
         each_width(k, chunk, span, width, lambda n: k.each_vector(n, span if isinstance(n, int) else lanes, collect))

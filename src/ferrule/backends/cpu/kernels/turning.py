@@ -6,6 +6,7 @@ from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
 from ferrule.backends.cpu.kernels.elementwise import emit_map
+from ferrule.backends.cpu.kernels.shuffle import choose_patch
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.llvm.builder import Value
 from ferrule.lower.formula import Formula, Load, Own
@@ -20,6 +21,9 @@ def emit_any_map(kernel: Map, k: Emitter) -> None:
     view = kernel.store.view
     order = sorted(memory_order(view.shape, view.strides), key=lambda axis: view.shape[axis] != 1)
     (shape,), store, _ = regroup([len(order)], Store(kernel.store.epilogue.transposed(order), view.transposed(order)))
+    copied = store.epilogue.as_view() if len(store.epilogue.terms) == 1 else None
+    if copied is not None and choose_patch(copied, store.view, k.target.vector_bytes):
+        return emit_map(kernel, k)
     for load in store.epilogue.loads:
         crosses = 1 in load.strides[:-1] and load.strides[-1] not in (-1, 0, 1) and not load.indexed
         if crosses and isinstance(load.source, Address) and load.dtype.kind in "if" and load.dtype.itemsize >= 4:
