@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.errors import FerruleError, LimitError, ModelError
 from ferrule.formats.onnx.entries.control import _form, _joined
@@ -17,8 +19,7 @@ from ferrule.formats.variables import trainable
 from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, TensorType, Type
 from ferrule.ir.node import originating
 from ferrule.ir.sizes import fresh_symbol
-from ferrule.ir.types import BOOL, INT64, highest, renew_symbols, type_of
-from ferrule.ops.known import known
+from ferrule.ir.types import BOOL, INT64, highest, is_float, renew_symbols, type_of
 from ferrule.ops.opaque import Host, If, Loop
 from ferrule.ops.sources import Constant
 
@@ -122,7 +123,11 @@ class _Builder:
             return [(tensor, Host((_joined(*(value.type for value in inputs)),), "merge", refuse_merge)(*inputs))]
         if item.scalar is not None:
             dtype = inputs[0].type.dtype if inputs else None
-            inputs.append(Constant(item.scalar if dtype is None else item.scalar.astype(dtype))())
+            is_rounded = dtype is not None and is_float(
+                dtype
+            )  # ND4J keeps a double, and computes in the tensor's type.
+            with np.errstate(all="ignore"):
+                inputs.append(Constant(item.scalar.astype(dtype) if is_rounded else item.scalar)())
         results = now_or_later(item.op or "", item.arguments, inputs, scope.region.depth > 0)
         return zip(item.outputs, results, strict=True)
 
@@ -133,8 +138,9 @@ class _Builder:
         choices = [self.flow.choices[id] for id in merges]
         sides = {True: [choice.then for choice in choices], False: [choice.otherwise for choice in choices]}
         condition = self._predicate(predicate, scope)
-        if isinstance(condition.op, Constant) and (taken := known(condition)) is not None:
-            results = self.build(sides[bool(taken)], scope.within(scope.region, (predicate, bool(taken))))
+        if isinstance(condition.op, Constant):
+            taken = bool(condition.op.value)
+            results = self.build(sides[taken], scope.within(scope.region, (predicate, taken)))
         else:
             regions = {side: _Region(scope.region) for side in sides}
             built = {side: self.build(sides[side], scope.within(regions[side], (predicate, side))) for side in sides}
@@ -213,7 +219,7 @@ def import_graph(record: FlatGraph, outputs: Sequence[str] | None) -> Graph:
             inputs += [value] if isinstance(value.op, Parameter) else []
     results = builder.build(list(wanted.values()), scope)
     for tensor, value in scope.values.items():
-        value.tensor.names += [name for name in links.names[tensor] if name not in value.tensor.names[:2]]
+        value.tensor.names += [name for name in links.names[tensor] if [name] != value.tensor.names[:1]]
     about = {"loss_variables": list(record.loss_variables), "training_config": record.training_config}
     graph = Graph(inputs, zip(wanted, results, strict=True), metadata={"samediff": about})
     if outputs is not None:

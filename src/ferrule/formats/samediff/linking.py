@@ -56,16 +56,17 @@ class Links:
         counts: dict[int, int] = {}
         for id, index in (*(source for node in graph.nodes for source in node.inputs), *graph.outputs):
             counts[id] = max(counts.get(id, 1), index + 1)
+        spare = MAX_OUTPUTS + len(graph.variables) + len(graph.nodes)
         for node in graph.nodes:
-            self._add(_item(node, graph.is_legacy, max(counts.get(node.id, 1), len(node.arguments.types))))
+            self._add(item := _item(node, graph.is_legacy, max(counts.get(node.id, 1), len(node.arguments.types))))
+            if (spare := spare - len(item.arguments.types) + 1) < 0:
+                raise LimitError("the nodes claim far more outputs than the file has variables; it is damaged")
             for index, name in enumerate(node.output_names):
                 self.names[node.id, index] = [name]
         for variable in graph.variables:
             if variable.kind != "computed" or (variable.array is not None and variable.id[0] not in self.items):
                 self._add(Item(variable.id[0], variable.name, "variable", variable=variable))
             self.names.setdefault(variable.id, []).insert(0, variable.name)
-        if sum(len(item.arguments.types) - 1 for item in self.items.values()) > MAX_OUTPUTS + 4 * len(graph.variables):
-            raise LimitError("the nodes claim far more outputs than the file has variables; it is damaged")
         self.by_name = self._name_all()
         self._link_controls(graph)
         for item in self.items.values():
@@ -146,7 +147,7 @@ def _item(node: FlatNode, is_legacy: bool, count: int) -> Item:
     count = max(count, parts, len(node.inputs) * (op == "identity_n"), 2 * (op in ("switch", "create_list")))
     if count > MAX_OUTPUTS:
         raise LimitError(f'node "{node.name}" has {count:,} outputs, and the limit is {MAX_OUTPUTS:,}')
-    if count > 2 if op == "switch" else count > 1 and op in _INPUT_COUNTS:
+    if op in _INPUT_COUNTS and count > (2 if op == "switch" else 1):
         raise ModelError(f'{op} "{node.name}" cannot have {count} outputs; the file is damaged')
     if len(node.inputs) != _INPUT_COUNTS.get(op or "", len(node.inputs)):
         raise ModelError(f'{op} "{node.name}" has {len(node.inputs)} inputs, but takes {_INPUT_COUNTS[op or ""]}')
