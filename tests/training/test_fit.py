@@ -205,6 +205,7 @@ def test_frozen_weights_stay():
         ({"loss": "mse"}, "such as train.mse"),
         ({"optimizer": train.Adam}, "such as train.Adam"),
         ({"model": lambda x: x[:, :2]}, "no variable"),
+        ({"model": lambda x: nn.Dense(2)(x)}, "made anew"),
         ({"validation": X}, "a pair"),
         ({"validation": ((X, X), Y)}, "one structure"),
         ({"early_stopping": train.EarlyStopping("accuracy")}, "choose from loss"),

@@ -19,6 +19,9 @@ from ferrule.nn.module import Module, matching
 from ferrule.nn.variables import Variable, current_trace
 from ferrule.ops.checks import require
 
+# A tensor with entries this large is an attention mask.
+MASK_SIZE = 1e4
+
 
 def _readers(value: Output) -> Iterator[tuple[Node, int]]:
     """Those that compute with a value, past changes of shape and type."""
@@ -47,7 +50,9 @@ def _is_learnt(value: Output) -> bool:
     # A lone number is most often a constant of a formula, unless the file lists it as a vector among its weights.
     listed = isinstance(value.op, Parameter) or any(origin.startswith("initializer") for origin in value.node.origins)
     is_weight = array.size > 1 or (array.ndim > 0 and listed)
-    return is_weight and bool(readers) and not any(_is_setting(*pair) for pair in readers) and np.isfinite(array).all()
+    if not is_weight or not readers or any(_is_setting(*pair) for pair in readers):
+        return False
+    return bool(abs(array).max(initial=0) < MASK_SIZE)
 
 
 class Imported(Module):
@@ -78,6 +83,9 @@ class Imported(Module):
         else:
             patterns = [trainable] if isinstance(trainable, str) else list(trainable)
             names = [name for name in matching(patterns, stored) if name in patterns or _is_learnt(stored[name])]
+        for name in names:
+            if not stored[name].consumers:
+                raise GraphError(f"no node reads {name!r}, so it cannot train; leave it out")
         first_names = {stored[name]: name for name in reversed(names)}
         self._weights = {
             name: Variable(np.asarray(stored_array(value), np.float32), name=name)

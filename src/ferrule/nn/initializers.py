@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -48,7 +49,8 @@ def _identity(shape: tuple[int, ...], *_: object) -> Array:
     if len(shape) < 2:
         return np.ones(shape)
     array = np.zeros(shape)
-    array[:, :, *(size // 2 for size in shape[2:])] = np.eye(*shape[:2])
+    center: Any = (slice(None), slice(None), *(size // 2 for size in shape[2:]))
+    array[center] = np.eye(shape[0], shape[1])
     return array
 
 

@@ -73,7 +73,7 @@ class Predictor(_Inference):
         super().__init__(model, None, (), device, threads, False)
 
     def _outputs(self, objective: Objective) -> dict[str, Output]:
-        outputs = {}
+        outputs: dict[str, Output] = {}
         for path, part in leaves(objective.results):
             if isinstance(part, Graphs):  # Padding comes last, where splitting drops it.
                 outputs |= {f"rows{path}": part._vertices, f"lengths{path}": part.sizes}

@@ -64,7 +64,7 @@ def fit(
         objective.flatten(*held_out.cutters)  # A mistake in its structure shows now, not after an epoch.
 
     history, best = History(), dict[str, Array]()
-    settings = {"samples": samples.count, "batch_size": batch_size * team.size, "shuffle": shuffle}
+    settings: dict[str, Any] = {"samples": samples.count, "batch_size": batch_size * team.size, "shuffle": shuffle}
     path = None if checkpoint is None else Path(checkpoint)
     if path is not None and team.from_first(lambda: _is_there(path)):
         history, best = _resume(step, path, settings)

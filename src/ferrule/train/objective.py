@@ -29,8 +29,8 @@ class RowsPort(SequencePort):
     """Targets with a row for each vertex or step: a list of arrays, or graphs, of which the vertex features count."""
 
     def __init__(self, name: str, example: Any) -> None:
-        first = example if isinstance(example, GraphBatch) else example[0]
-        super().__init__(name, [getattr(first, "vertices", first)])
+        first: Any = example if isinstance(example, GraphBatch) else example[0]
+        super().__init__(name, [first if isinstance(first, np.ndarray) else first.vertices])
 
     def declare(self, name: str) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
         rows, index = f"{name}.row_count", np.dtype(np.int64)

@@ -15,10 +15,10 @@ from ferrule import autodiff, ops
 from ferrule.compiler import Program
 from ferrule.errors import FeedError, GraphError, ModelError, RunError
 from ferrule.ir import Array, Graph, Output, TensorType, parameter
-from ferrule.nn.module import names_of
+from ferrule.nn.module import Module, names_of
 from ferrule.nn.ports import Feeds
 from ferrule.nn.samples import normalized
-from ferrule.nn.variables import Trace, Variable, read_only
+from ferrule.nn.variables import Trace, Variable, read_only, tracing
 from ferrule.ops.opaque import ImpureHost
 from ferrule.train import checkpoints
 from ferrule.train.batching import whole_number
@@ -116,6 +116,7 @@ class Step:
                 raise FeedError("the first batch has no samples")
             trace = labeled_trace(training=True, seed=self._seed)
             objective = Objective(self.model, inputs, targets, self._loss, self._metrics, trace)
+            _require_lasting_weights(self.model, objective)
             self._names = names_of(self.model, trace.values)
             if self._team.size > 1:
                 first = self._team.from_first(lambda: [variable.value for variable in trace.values])
@@ -132,7 +133,7 @@ class Step:
         trace, optimizer = objective.trace, self.optimizer
         learnt = [variable for variable in trace.values if variable.trainable]
         if not learnt:
-            raise GraphError("the model uses no variable that can train; make its layers once, and do not freeze all")
+            raise GraphError("the model uses no variable that can train; give it a layer that is not frozen")
         entropy = np.random.SeedSequence([self._seed, self._team.rank])
         self._first_key = int(entropy.generate_state(1, np.uint64)[0])
         self._key, self._numbers = np.zeros((), np.uint64), np.zeros(len(optimizer._numbers(0.0, 1)), np.float32)
@@ -279,6 +280,18 @@ class Step:
                 variable.value = array
         self._pending = {label: np.array(arrays[f"optimizer/{name}"]) for name, label in self._slots.items()}
         self._restored = None
+
+
+def _require_lasting_weights(model: Model, objective: Objective) -> None:
+    used = objective.trace.values.keys()
+    if not (isinstance(model, Module) and used <= set(model.variables().values())):
+        with tracing(labeled_trace(training=True, seed=0)) as again:
+            objective.signature.call(model)
+        if fresh := again.values.keys() - used:
+            raise GraphError(
+                f"{fresh.pop().name} is made anew at each call of the model, so what it learns would be lost; "
+                "make layers once, outside the function"
+            )
 
 
 def _spread(data: Any) -> tuple[Any, ...]:
