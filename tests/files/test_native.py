@@ -100,6 +100,17 @@ def test_random_graphs_give_the_same_bits(tmp_path, seed):
     assert_identical(run(trip(graph, tmp_path), feeds), run(graph, feeds))
 
 
+def test_regions_nested_as_deeply_as_onnx_files_may(tmp_path):
+    body = "y0 = Neg(x)"
+    for level in range(1, 32):
+        body = f"""y{level} = If <then_branch = a () => (float[2] y{level - 1}) {{ {body} }},
+            else_branch = b () => (float[2] z) {{ z = Abs(x) }}> (flag)"""
+    graph = ferrule.load(
+        f'<ir_version: 8, opset_import: ["" : 18]> g (float[2] x, bool flag) => (float[2] y31) {{ {body} }}'.encode()
+    )
+    assert run(trip(graph, tmp_path), {"x": np.float32([1, 2]), "flag": np.array(True)})["y31"].tolist() == [-1, -2]
+
+
 def test_a_seeded_sequence_starts_again(tmp_path):
     graph = ferrule.Graph([], {"a": uniform([3], np.float32, 7), "b": uniform([3], np.float32, 7)})
     assert_identical(run(trip(graph, tmp_path), {}), run(graph, {}))

@@ -16,7 +16,7 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from itertools import accumulate
@@ -28,7 +28,8 @@ import numpy as np
 from ferrule.cache import MODELS, capacity, digest, open_entry, read, read_through, remove, write, write_entry
 from ferrule.compiler.source import Change, Source
 from ferrule.errors import ModelError
-from ferrule.ir import Graph, Parameter
+from ferrule.formats.summary import Summary
+from ferrule.ir import Graph
 
 if TYPE_CHECKING:
     from ferrule.formats.native.reader import File
@@ -47,23 +48,8 @@ Reader = Callable[[Any, list[tuple[Path, Path]]], Graph]
 
 
 @dataclass(frozen=True)
-class _Summary:
-    name: str
-    metadata: dict[str, Any]
-    # A default here only says that there is one.
-    parameters: list[Parameter]
-    output_names: list[str]
-
-    @staticmethod
-    def of(graph: Graph) -> _Summary:
-        ops = [value.op for value in graph.inputs.values() if isinstance(value.op, Parameter)]
-        ops = [op if op.default is None else replace(op, default=np.zeros(0)) for op in ops]
-        return _Summary(graph.name, graph.metadata, ops, graph.output_names)
-
-
-@dataclass(frozen=True)
 class _Entry:
-    summary: _Summary
+    summary: Summary
     # The other files that the model was read from: as named, as resolved, and their digests.
     companions: list[tuple[Path, Path, str | None]]
     # The stored graph: its digest, and the sizes of its pickle and of the arrays after that.
@@ -72,7 +58,7 @@ class _Entry:
 
 
 class CachedSource(Source):
-    def __init__(self, key: str | None, summary: _Summary, build: Callable[[], Graph], at_hand: Graph | None) -> None:
+    def __init__(self, key: str | None, summary: Summary, build: Callable[[], Graph], at_hand: Graph | None) -> None:
         self.key, self.summary, self.build = key, summary, build
         self.at_hand = [] if at_hand is None else [at_hand]
         self.inputs = {op.label: op() for op in summary.parameters}
@@ -93,7 +79,7 @@ class CachedSource(Source):
         key, at_hand = digest(self.key, description), None
         if (stored := read(MODELS, key)) is None:
             at_hand = change(self.open())
-            write(MODELS, key, stored := pickle.dumps(_Summary.of(at_hand)))
+            write(MODELS, key, stored := pickle.dumps(Summary.of(at_hand)))
         self.close()
         return CachedSource(key, pickle.loads(stored), lambda: change(self.open()), at_hand)
 
@@ -142,7 +128,7 @@ def graph_in_file(file: File) -> Graph:
     if size <= MOST_BYTES_CHECKED_AT_ONCE:
         file.check_weights()
     key = digest(_generator_digest(), file.digest) if size <= capacity(MODELS) // 3 else None
-    return CachedGraph(CachedSource(key, _Summary(**vars(file.outline())), file.graph, None))
+    return CachedGraph(CachedSource(key, file.summary(), file.graph, None))
 
 
 def load_through_cache(model: Any, reader: Reader) -> Graph:
@@ -170,7 +156,7 @@ def load_through_cache(model: Any, reader: Reader) -> Graph:
         companions = [(named, resolved, _content_digest(resolved)) for named, resolved in others]
         if any(resolved.stat().st_ctime_ns >= start for _, resolved in others):
             return graph  # What was hashed may not be what was read.
-        entry = _Entry(_Summary.of(graph), companions, *_store(graph))
+        entry = _Entry(Summary.of(graph), companions, *_store(graph))
         if (file := open_entry(MODELS, entry.graph)) is not None:
             write(MODELS, key, pickle.dumps(entry))
             return _cached_graph(key, entry, file, partial(_read_again, place, content, entry, reader), graph)

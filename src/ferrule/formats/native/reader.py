@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,6 +17,7 @@ from ferrule.formats.native import schema
 from ferrule.formats.native.records import check_attributes, revealed_symbols
 from ferrule.formats.native.schema import FileSlot, GraphSlot, Kind, NodeSlot, TensorSlot, ValueSlot
 from ferrule.formats.native.vocabulary import FUNCTIONS, RECORDS, resolve
+from ferrule.formats.summary import Summary
 from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType
 from ferrule.ir.sizes import Call, Expression, fresh_symbol, from_atom, product, symbol
 from ferrule.ir.types import STRING
@@ -30,16 +30,6 @@ _MAX_FACTORS = 256
 
 class _Malformed(Exception):
     """The digests fit, but what they cover makes no sense."""
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What can be said of a graph without building it. A default here only says that there is one."""
-
-    name: str
-    metadata: dict[str, Any]
-    parameters: list[Parameter]
-    output_names: list[str]
 
 
 class File:
@@ -91,15 +81,15 @@ class File:
             raise self._no_graph()
         return graph
 
-    def outline(self) -> Outline:
+    def summary(self) -> Summary:
         with self._reading(None) as reader:
             if (table := reader.tables[reader.content].table(ValueSlot.GRAPH)) is None:
                 raise self._no_graph()
             parameters = [reader.op(node, Parameter) for node in table.tables(GraphSlot.INPUTS)]
             names = [reader.op(node, Result).label for node in table.tables(GraphSlot.OUTPUTS)]
-        with self._reading(self._checked_weights) as reader:
+            reader.forget(self._checked_weights)
             metadata = reader.notes(table.scalar(GraphSlot.METADATA, "I"))
-            return Outline(table.string(GraphSlot.NAME), metadata, parameters, names)
+            return Summary(table.string(GraphSlot.NAME), metadata, parameters, names)
 
     def _checked_weights(self) -> memoryview:
         self.check_weights()
@@ -151,6 +141,11 @@ class _Reader:
                 f"its values nest over {schema.MAX_DEPTH} deep or expand to over {schema.MAX_EXPANDED_VALUES:,}"
             )
         return self.values[position]
+
+    def forget(self, weights: Callable[[], memoryview]) -> None:
+        """Read values afresh from here on, with their true arrays."""
+        self.weights = weights
+        self.values.clear()
 
     def notes(self, position: int) -> dict[Any, Any]:
         return dict(self.value(position)) if position else {}

@@ -41,7 +41,7 @@ def _fields(kind: type) -> dict[str, Any]:
 
 def as_record(item: Any) -> tuple[Word, dict[str, Any]] | None:
     """None if files have no word for it."""
-    kind: Any = type(item)
+    kind: type = type(item)
     if kind is MethodType:
         item = partial(item.__func__, item.__self__)
     if type(item) is partial:
@@ -50,9 +50,10 @@ def as_record(item: Any) -> tuple[Word, dict[str, Any]] | None:
         return ("Range", 1), {"start": item.start, "stop": item.stop, "step": item.step}
     if kind is re.Pattern:
         return (("Pattern", 1), {"pattern": item.pattern}) if item.flags & re.ASCII else None
-    if (word := word_for(kind)) is None or not (kind is Keys or dataclasses.is_dataclass(kind)):
+    if (word := word_for(kind)) is None or not (kind is Keys or dataclasses.is_dataclass(item)):
         return None
-    attributes = {name: _plain(getattr(item, name)) for name in (["seed"] if kind is Keys else _fields(kind))}
+    names = _fields(kind) if dataclasses.is_dataclass(item) else ["seed"]
+    attributes = {name: _plain(getattr(item, name)) for name in names}
     if isinstance(item, Opaque):  # Its symbols mean "any size", and must not be taken for those of its regions.
         attributes["types"] = tuple(map(renew_symbols, item.types))
     return word, attributes

@@ -34,6 +34,8 @@ def write_file(content: Any, path: FilePath) -> None:
         header = writer.finish(writer.value(content))
     except flatbuffers.builder.BuilderSizeError:
         raise LimitError(f"{path} cannot be written: without its weights the graph is still over 2 GB") from None
+    except RecursionError:
+        raise LimitError(f"{path} cannot be written: its regions or sizes are nested too deeply") from None
     except UnicodeEncodeError as error:
         raise UnsupportedError(f"{path} cannot be written: {error.object[:80]!r} is not valid Unicode") from None
     with saving(path) as file:

@@ -63,8 +63,10 @@ def elementwise(scope: Scope, op: Elementwise, *inputs: Output) -> Written:
         return scope.emit(_ON_BOOLEANS[function], *inputs)
     if function.startswith("shift"):
         return _shift(scope, function, *inputs)
-    if function == "power" and dtype == UINT64:  # Pow takes no unsigned base.
-        return scope.cast(scope.emit("Pow", ops.cast(inputs[0], INT64), inputs[1]), UINT64)
+    if function == "power" and dtype == UINT64:
+        # Pow takes no unsigned base. Large powers repeat every 2**62, so the exponent's sign bit can move down.
+        exponent = inputs[1] & 2**63 - 1 | ops.shift_right(inputs[1], 1) & 2**62
+        return ops.cast(ops.cast(inputs[0], INT64) ** ops.cast(exponent, INT64), UINT64)
     wide = INT64 if dtype == UINT64 and function in _SIGN_BLIND else usual_type(dtype)
     if wide != dtype:
         kept = inputs[: function == "where"]
