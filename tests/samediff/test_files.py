@@ -153,6 +153,13 @@ def test_every_element_type(dtype, shape):
         )
 
 
+def test_a_legacy_reshape_has_its_order_before_its_sizes(flatc):
+    x = {"id": {"first": 1}, "name": "x", "shape": [99, 2], "device": -1}
+    node = {"id": 2, "name": "y", "opType": 11, "opNum": name_hash("reshape"), "input": [1], "extraInteger": [99, -1]}
+    graph = ferrule.load(flatc({"variables": [x], "nodes": [node]}, "legacy"))
+    assert graph.outputs["y"].shape == (198,)
+
+
 def test_what_a_layout_cannot_hold_is_refused():
     with pytest.raises(UnsupportedError, match=r'"big".*only float32'):
         write_variable(Variable("big", np.int32(2**24 + 1)), layout="legacy")

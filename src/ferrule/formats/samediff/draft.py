@@ -15,7 +15,8 @@ from ferrule.errors import UnsupportedError
 from ferrule.formats.samediff.arrays import number_of
 from ferrule.formats.samediff.entries.arithmetic import GIVE_BOOLEANS
 from ferrule.formats.samediff.entries.reductions import ALL_AXES, REDUCTIONS, keeps_axes
-from ferrule.formats.samediff.linking import WITH_SCALAR_SETTING
+from ferrule.formats.samediff.entries.registry import ENTRIES
+from ferrule.formats.samediff.linking import WITH_SCALAR_SETTING, with_order_negated
 from ferrule.formats.samediff.naming import CUSTOM, JAVA_NAMES, SCALAR_FAMILIES, name_hash, numbered_ops
 from ferrule.formats.samediff.records import Arguments, FlatGraph, FlatNode, TensorId, Variable
 from ferrule.ir import DType
@@ -103,6 +104,10 @@ class Draft:
             arguments = Arguments(booleans=(keeps_axes(arguments), not self.is_legacy), dimensions=axes, types=numbers)
         elif name in WITH_SCALAR_SETTING and not self.is_legacy:
             scalar = np.array(arguments.real(0, {"lrelu": 0.01, "elu": 1}.get(name, 0)), dtypes[0])
+        elif name == "reshape" and self.is_legacy and -arguments.integer(0) in (ord("c"), ord("f")):
+            arguments = with_order_negated(arguments)
+        if name not in ENTRIES and name not in _numbers(self.is_legacy):
+            raise UnsupportedError(name)
         if self.is_legacy and (name in _NEED_INTEGERS or any(arguments.booleans)):
             raise UnsupportedError(f"{name}, with these types and arguments, in the legacy layout")
         family, number = _numbers(self.is_legacy).get(name) or (CUSTOM[self.is_legacy], name_hash(name))

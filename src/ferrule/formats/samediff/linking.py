@@ -139,6 +139,11 @@ def _more(names: Sequence[str]) -> str:
     return f" and {len(names) - 1} more" if names[1:] else ""
 
 
+def with_order_negated(arguments: Arguments) -> Arguments:
+    """A reshape's order is a letter in legacy files. Later it is negative, to tell it from a size."""
+    return arguments._replace(integers=(-arguments.integers[0], *arguments.integers[1:]))
+
+
 def _item(node: FlatNode, is_legacy: bool, count: int) -> Item:
     op, arguments, scalar = op_name_of(node, is_legacy), node.arguments, None
     described = f"{node.op_name or 'an op'} (type {node.op_type}, number {node.op_number})"
@@ -159,5 +164,7 @@ def _item(node: FlatNode, is_legacy: bool, count: int) -> Item:
         else:
             scalar = np.reshape(node.scalar, ())
     types = (number_of(FLOAT32),) * count if is_legacy else (*arguments.types, *[0] * count)[:count]
+    if is_legacy and op == "reshape" and arguments.integer(0) in (ord("c"), ord("f")):
+        arguments = with_order_negated(arguments)
     op = "identity" if is_legacy and op == "cast" else op  # There was only one element type.
     return Item(node.id, node.name, op, node.inputs, arguments._replace(types=types), scalar, described=described)
