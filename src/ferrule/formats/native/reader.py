@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -83,7 +84,7 @@ class File:
 
     def summary(self) -> Summary:
         with self._reading(None) as reader:
-            if (table := reader.tables[reader.content].table(ValueSlot.GRAPH)) is None:
+            if (table := reader.table(reader.content).table(ValueSlot.GRAPH)) is None:
                 raise self._no_graph()
             parameters = [reader.op(node, Parameter) for node in table.tables(GraphSlot.INPUTS)]
             names = [reader.op(node, Result).label for node in table.tables(GraphSlot.OUTPUTS)]
@@ -113,7 +114,7 @@ class File:
 class _Reader:
     def __init__(self, root: Table, weights: memoryview | Callable[[], memoryview] | None) -> None:
         """With no `weights`, every array is read as an empty one."""
-        self.tables = root.tables(FileSlot.VALUES)
+        self.table = partial(root.table_at, FileSlot.VALUES)
         self.content = root.scalar(FileSlot.CONTENT, "I")
         self.producer = root.string(FileSlot.PRODUCER)
         self.weights = weights
@@ -121,14 +122,14 @@ class _Reader:
         # For each value that was read: how deep it is, and how many values it holds if none is counted as shared.
         self.extents: dict[int, tuple[int, int]] = {}
         # The values that are being read, outermost first, each with its extent so far.
-        self.open = [[len(self.tables), 0, 0]]
+        self.open = [[root.length(FileSlot.VALUES), 0, 0]]
 
     def value(self, position: int) -> Any:
         owner = self.open[-1]
         if position >= owner[0]:
             raise _Malformed(f"value {owner[0]} refers to value {position}, which is not an earlier one")
         if position not in self.values:
-            table = self.tables[position]
+            table = self.table(position)
             kind = table.scalar(ValueSlot.KIND, "B")
             self.open.append([position, 0, 0])
             self.values[position] = self._decode(kind, table)
