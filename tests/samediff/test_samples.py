@@ -1,14 +1,13 @@
 """The files that ND4J wrote give the results that its authors recorded."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from samediff.sample_files import CASES, EXPECTED, FOLDER, needs_samples, tensor
 
 import ferrule
 from ferrule.errors import RunError
 from ferrule.formats.samediff import read_variables
-from ferrule.formats.samediff.operations import deferred_operation
-from ferrule.formats.samediff.resolving import resolved
 
 pytestmark = needs_samples
 
@@ -24,6 +23,13 @@ def test_recorded_results(name, case, trip, tmp_path):
     results = program.run({name: tensor(record) for name, record in case["inputs"].items()})
     for output in case["outputs"]:
         np.testing.assert_allclose(results[output["name"]], tensor(output), 1e-4, 1e-5, strict=True)
+
+
+@pytest.mark.parametrize("name", ["legacy/ae_00.fb", "legacy/tensor_dot_misc.fb", "legacy/simplewhile_nested.fb"])
+def test_a_legacy_graph_goes_to_onnx_runtime(name, tmp_path):
+    ferrule.save(ferrule.load(FOLDER / name), tmp_path / "model.onnx")
+    (found,) = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(["output"], {})
+    np.testing.assert_allclose(found, tensor(EXPECTED[name]["cases"][0]["outputs"][0]), 1e-4, 1e-5)
 
 
 @pytest.mark.parametrize("name", EXPECTED)
@@ -61,11 +67,3 @@ def test_a_recurrent_network_with_tensor_arrays_matches_numpy():
     scores = np.exp(states[-1] @ stored["Variable"] + stored["Variable_1"])
     found = ferrule.compile(ferrule.load(path)).run({"input": images})["output"]
     np.testing.assert_allclose(found, scores / scores.sum(1, keepdims=True), 1e-3, 1e-6)
-
-
-@pytest.mark.parametrize("name", ["legacy/ae_00.fb", "legacy/conv_0.fb", "legacy/tensor_dot_misc.fb"])
-def test_a_legacy_graph_resolves_to_plain_ops(name):
-    graph = resolved(ferrule.load(FOLDER / name))
-    assert not any(map(deferred_operation, graph.nodes()))
-    (output,) = EXPECTED[name]["cases"][0]["outputs"]
-    np.testing.assert_allclose(ferrule.compile(graph, "reference").run({})["output"], tensor(output), 1e-4, 1e-5)

@@ -121,6 +121,21 @@ class Table:
     def strings(self, slot: int) -> list[str]:
         return [self._buffer.string(start) for start in self._targets(slot)]
 
+    def length(self, slot: int) -> int:
+        """How many items a vector of tables or strings has, without reading them."""
+        if (start := self._target(slot)) is None:
+            return 0
+        count = self._buffer.number("<I", start)
+        self._buffer.require(start + 4, 4 * count, "a vector")
+        return count
+
+    def table_at(self, slot: int, index: int) -> Table:
+        """One item of a vector of tables."""
+        start, count = self._target(slot), self.length(slot)
+        if start is None or not 0 <= index < count:
+            raise self._buffer.damaged(f"item {index} of a list of {count} is asked for")
+        return Table(self._buffer, self._buffer.follow(start + 4 + 4 * index))
+
     def tables(self, slot: int) -> list[Table]:
         return [Table(self._buffer, start) for start in self._targets(slot)]
 

@@ -6,9 +6,9 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ferrule.files import atomic_write
 from ferrule.formats.samediff.reader import Source, is_samediff, read_graph, read_variable, read_variables
 from ferrule.formats.samediff.records import Encoding, Variable
+from ferrule.formats.storage import saving
 from ferrule.ir import Graph
 
 __all__ = [
@@ -47,7 +47,7 @@ def save_samediff(
 
     encoding = Encoding(layout, size_prefix, byte_order, array_order)
     data = to_bytes(export_graph(graph, RULES, encoding.is_legacy), encoding)
-    with atomic_write(Path(path)) as file:
+    with saving(Path(path)) as file:
         file.write(data)
 
 
@@ -65,6 +65,6 @@ def write_variable(
 
     data = to_bytes(variable, Encoding(layout, size_prefix, byte_order, array_order))
     if path is not None:
-        with atomic_write(Path(path)) as file:
+        with saving(Path(path)) as file:
             file.write(data)
     return data

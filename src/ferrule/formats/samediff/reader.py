@@ -49,8 +49,7 @@ def is_samediff(data: Any) -> bool:
         if int.from_bytes(view[:4], "little") >= _FARTHEST_ROOT:
             return False
         root = root_table(view, "")
-        first = root.tables(GRAPH_SLOTS["variables"])[:1] or root.tables(GRAPH_SLOTS["nodes"])[:1]
-        return bool(first) and first[0].has(0)
+        return root.table_at(GRAPH_SLOTS["variables" if root.length(GRAPH_SLOTS["variables"]) else "nodes"], 0).has(0)
     except ModelError:
         return False
 
