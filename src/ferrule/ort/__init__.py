@@ -5,7 +5,7 @@ from typing import Any
 from ferrule.ort import capi
 from ferrule.ort.binding import IOBinding
 from ferrule.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from ferrule.ort.providers import get_available_providers, get_device
+from ferrule.ort.providers import get_all_providers, get_available_providers, get_device
 from ferrule.ort.session import InferenceSession, ModelMetadata, NodeArg
 from ferrule.ort.standin import stand_in as _stand_in
 from ferrule.ort.values import OrtValue
@@ -40,7 +40,6 @@ __all__ = [
 __version__ = "1.32.0"
 
 SessionIOBinding = IOBinding
-get_all_providers = get_available_providers
 
 
 def get_version_string() -> str:

@@ -10,10 +10,9 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import RunError
-from ferrule.ir import Array
-from ferrule.ort.providers import require_cpu
+from ferrule.ort.providers import gpu_memory, is_cuda
 from ferrule.ort.translation import translated
-from ferrule.ort.values import OrtValue, element_dtype, unwrapped
+from ferrule.ort.values import OrtValue, element_dtype, is_on_gpu, unwrapped
 
 
 class IOBinding:
@@ -25,6 +24,8 @@ class IOBinding:
         self._feeds: dict[str, Any] = {}
         self._targets: dict[str, OrtValue | None] = {}
         self._results: dict[str, OrtValue] = {}
+        # For outputs that were given no memory, the card on which they are to stay.
+        self._cards: dict[str, int | None] = {}
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         _require_name(name, self._input_names, "input")
@@ -36,12 +37,12 @@ class IOBinding:
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        require_cpu(device_type)
-        self.bind_cpu_input(name, _array_at(name, buffer_ptr, element_type, shape))
+        card = device_id if is_cuda(device_type) else None
+        self.bind_cpu_input(name, _tensor_at(name, buffer_ptr, element_type, shape, card))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue | None) -> None:
         _require_name(name, self._output_names, "output")
-        self._targets[name] = ortvalue
+        self._targets[name], self._cards[name] = ortvalue, None
         self._results[name] = ortvalue or OrtValue(None)
 
     def bind_output(
@@ -53,9 +54,10 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        require_cpu(device_type)
-        target = None if buffer_ptr is None else OrtValue(_array_at(name, buffer_ptr, element_type, shape))
+        card = device_id if is_cuda(device_type) else None
+        target = None if buffer_ptr is None else OrtValue(_tensor_at(name, buffer_ptr, element_type, shape, card))
         self.bind_ortvalue_output(name, target)
+        self._cards[name] = card
 
     def get_outputs(self) -> list[OrtValue]:
         return list(self._results.values())
@@ -71,22 +73,30 @@ class IOBinding:
         self._results.clear()
 
     def synchronize_inputs(self) -> None:
-        """Nothing to wait for: all memory is the host's."""
+        """No effect: a run waits for the card before it starts, and again before it returns."""
 
     synchronize_outputs = synchronize_inputs
 
     def _fill(self, run: Callable[[list[str], dict[str, Any]], list[Any]]) -> None:
         if not self._targets:
             raise translated(RunError("no output is bound; call bind_output for each that you want"))
+        values = (unwrapped(value) for value in (*self._feeds.values(), *self._targets.values()))
+        for tensor in {value.__dlpack_device__(): value for value in values if is_on_gpu(value)}.values():
+            gpu_memory().wait_for_others(tensor)
         for (name, target), result in zip(self._targets.items(), run(list(self._targets), self._feeds), strict=True):
             if target is None:
+                if (card := self._cards[name]) is not None and OrtValue(result).is_tensor():
+                    result = gpu_memory().placed(result, card)
+                elif is_on_gpu(result):
+                    result = np.asarray(result)
                 self._results[name] = OrtValue(result)
                 continue
-            memory, tensor = target.numpy(), OrtValue(result).numpy()
-            if (memory.dtype, memory.shape) != (tensor.dtype, tensor.shape) or not memory.flags.writeable:
+            memory, tensor = target._tensor(), OrtValue(result)._tensor()
+            is_writable = is_on_gpu(memory) or memory.flags.writeable
+            if (memory.dtype, memory.shape) != (tensor.dtype, tensor.shape) or not is_writable:
                 found, bound = (f"{array.dtype}{list(array.shape)}" for array in (tensor, memory))
                 raise translated(RunError(f"output {name!r} needs a writable {found}, but is bound to {bound}"))
-            memory[...] = tensor
+            target.update_inplace(OrtValue(tensor))
 
 
 def _require_name(name: str, names: Collection[str], role: str) -> None:
@@ -94,7 +104,7 @@ def _require_name(name: str, names: Collection[str], role: str) -> None:
         raise translated(RunError(f"the model has no {role} {name!r}; it has {list(names)}"))
 
 
-def _array_at(name: str, address: int, element_type: Any, shape: Sequence[int] | None) -> Array:
+def _tensor_at(name: str, address: int, element_type: Any, shape: Sequence[int] | None, card: int | None) -> Any:
     """A view of the caller's memory, which the caller keeps alive."""
     if element_type is None or shape is None or min(shape, default=0) < 0 or element_dtype(element_type).kind in "OUS":
         raise translated(RunError(f"binding {name!r} to an address needs a numeric element_type and a shape"))
@@ -104,4 +114,6 @@ def _array_at(name: str, address: int, element_type: Any, shape: Sequence[int] |
         return np.empty(shape, dtype)
     if not address:
         raise translated(RunError(f"{name!r} is bound to a null pointer; give the address of {length} bytes"))
+    if card is not None:
+        return gpu_memory().at(address, shape, dtype, card)
     return np.frombuffer(memoryview((ctypes.c_char * length).from_address(address)), dtype).reshape(shape)

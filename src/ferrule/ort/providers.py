@@ -1,4 +1,4 @@
-"""Execution providers: ferrule has one, and says so when it is asked for another."""
+"""Execution providers: ferrule has two, and says so when it is asked for another."""
 
 from __future__ import annotations
 
@@ -6,39 +6,70 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ferrule.errors import FeedError, RunError
+from ferrule.backends.device import compiling
+from ferrule.compiler.program import Options
+from ferrule.errors import FeedError, RunError, UnsupportedError
 from ferrule.ort.translation import translated
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 
 Providers: TypeAlias = Sequence[str | tuple[str, Mapping[Any, Any]]] | None
 ProviderOptions: TypeAlias = Sequence[Mapping[Any, Any]] | None
 
 
+def get_all_providers() -> list[str]:
+    return [CUDA, CPU]
+
+
 def get_available_providers() -> list[str]:
-    return [CPU]
+    with compiling():
+        from ferrule.backends.gpu.cuda import has_driver
+
+    return [CUDA, CPU] if has_driver() else [CPU]
 
 
 def get_device() -> str:
-    return "CPU"
+    return "GPU" if CUDA in get_available_providers() else "CPU"
 
 
-def check_providers(providers: Providers, options: ProviderOptions) -> None:
-    """Warn, as ONNX Runtime does, about each provider that will not be used."""
+def choose_device(providers: Providers, options: ProviderOptions) -> str:
+    """That of the first provider that works. As in ONNX Runtime, each that cannot be used gives a warning."""
     if providers is None:
-        return
+        return "cpu"
     if isinstance(providers, str) or not isinstance(providers, Sequence):
         raise translated(FeedError(f"providers is {providers!r}; give a list such as [{CPU!r}]"))
     if options is not None and len(options) != len(providers):
         raise translated(FeedError(f"{len(options)} provider_options for {len(providers)} providers; give one each"))
-    for provider in providers:
-        name = provider[0] if isinstance(provider, tuple) and provider else provider
-        if not isinstance(name, str):
+    chosen, refusals = None, []
+    for position, provider in enumerate(providers):
+        name, *own = provider if isinstance(provider, tuple) and provider else (provider,)
+        settings = own[0] if own else options[position] if options else {}
+        if not isinstance(name, str) or not isinstance(settings, Mapping):
             raise translated(FeedError(f"{provider!r} is no provider; give a name, or a tuple of a name and options"))
-        if name != CPU:
-            warnings.warn(f"ferrule has no provider {name!r}, so the model runs on {CPU}", stacklevel=3)
+        if name not in (CPU, CUDA):
+            refusals.append(f"ferrule has no provider {name!r}")
+        elif chosen is None:
+            device = "cpu" if name == CPU else f"cuda:{settings.get('device_id', 0)}"
+            try:
+                if name == CUDA:
+                    Options(device).open_device()
+                chosen = device
+            except UnsupportedError as error:
+                refusals.append(f"{name!r} cannot be used ({error})")
+    for refusal in refusals:
+        warnings.warn(f"{refusal}, so the model runs on {CPU if chosen in (None, 'cpu') else CUDA}", stacklevel=3)
+    return chosen or "cpu"
 
 
-def require_cpu(device_type: str) -> None:
-    if device_type != "cpu":
-        raise translated(RunError(f"values cannot live on the device {device_type!r}; use 'cpu'"))
+def is_cuda(device_type: str) -> bool:
+    if device_type not in ("cpu", "cuda"):
+        raise translated(RunError(f"values cannot live on the device {device_type!r}; use 'cpu' or 'cuda'"))
+    return device_type == "cuda"
+
+
+def gpu_memory() -> Any:
+    """The module, which is slow to import and seldom needed."""
+    with compiling():
+        from ferrule.ort import gpu_memory
+
+    return gpu_memory

@@ -6,16 +6,18 @@ import os
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any
 
 from ferrule import api
 from ferrule.compiler.feeds import unknown_name
+from ferrule.compiler.pending import PendingRun
+from ferrule.compiler.program import Program
 from ferrule.errors import FerruleError
 from ferrule.ort.binding import IOBinding
 from ferrule.ort.options import RunOptions, SessionOptions
-from ferrule.ort.providers import CPU, ProviderOptions, Providers, check_providers
+from ferrule.ort.providers import CPU, CUDA, ProviderOptions, Providers, choose_device
 from ferrule.ort.translation import translated
 from ferrule.ort.values import OrtValue, unwrapped
 
@@ -51,14 +53,14 @@ class InferenceSession:
         provider_options: ProviderOptions = None,
         **ignored: Any,
     ) -> None:
-        check_providers(providers, provider_options)
+        device = choose_device(providers, provider_options)
         self._options = options = sess_options or SessionOptions()
         for option in ("optimized_model_filepath", "enable_profiling"):
             if getattr(options, option):
                 warnings.warn(f"ferrule writes no file for SessionOptions.{option}", stacklevel=2)
         try:
             graph = api.load(path_or_bytes)
-            self._program = api.compile(graph, threads=max(options.intra_op_num_threads, 0) or None)
+            self._program = api.compile(graph, device, threads=max(options.intra_op_num_threads, 0) or None)
         except FerruleError as error:
             raise translated(error) from None
         declared = graph.metadata["onnx"]
@@ -118,7 +120,17 @@ class InferenceSession:
         return IOBinding(self)
 
     def run_with_iobinding(self, iobinding: IOBinding, run_options: RunOptions | None = None) -> None:
-        iobinding._fill(partial(self.run, run_options=run_options))
+        iobinding._fill(partial(self._run_on_device, run_options))
+
+    def _run_on_device(self, run_options: RunOptions | None, names: list[str], feeds: dict[str, Any]) -> list[Any]:
+        """Like `run`, except that results stay where they were computed."""
+        program, stop = self._program, None if run_options is None else lambda: run_options.terminate
+        try:
+            results = program._launch({name: unwrapped(value) for name, value in feeds.items()}, stop)
+            (pending := PendingRun(results, program._memory)).wait()
+            return [pending.outputs[name] for name in names]
+        except FerruleError as error:
+            raise translated(error) from None
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -136,16 +148,19 @@ class InferenceSession:
         return self._options
 
     def get_providers(self) -> list[str]:
-        return [CPU]
+        return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {CPU: {}}
+        family, _, number = self._program._options.device.partition(":")
+        return {CUDA: {"device_id": number}, CPU: {}} if family == "cuda" else {CPU: {}}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        check_providers(providers, provider_options)
+        source, options = self._program._source, self._program._options
+        if (device := choose_device(providers, provider_options)) != options.device:
+            self._program = Program(source, replace(options, device=device))
 
     def disable_fallback(self) -> None:
-        """No effect: there is no second provider to fall back to."""
+        """No effect: a run that fails is never tried again on another provider."""
 
     enable_fallback = disable_fallback
 

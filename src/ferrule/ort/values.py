@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,13 +12,21 @@ from ferrule.errors import RunError
 from ferrule.formats.onnx.element_types import NAMES, NUMBERS, dtype_of
 from ferrule.ir import Array, DType
 from ferrule.ir.types import STRING
-from ferrule.ort.providers import require_cpu
+from ferrule.ort.providers import gpu_memory, is_cuda
 from ferrule.ort.translation import translated
+
+_DLPACK_CUDA = 2
 
 
 def element_dtype(element_type: Any) -> DType:
     """A NumPy type, or ONNX's number for one."""
     return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+
+
+def is_on_gpu(value: Any) -> bool:
+    if isinstance(value, np.ndarray) or not hasattr(value, "__dlpack_device__"):
+        return False
+    return value.__dlpack_device__()[0] == _DLPACK_CUDA
 
 
 class OrtValue:
@@ -32,10 +41,10 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        require_cpu(device_type)
         # `data_ptr` promises dense rows in this machine's byte order.
         array = np.asarray(numpy_obj, order="C")
-        return cls(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder()))
+        array = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+        return cls(gpu_memory().placed(array, device_id) if is_cuda(device_type) else array)
 
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
@@ -49,47 +58,53 @@ class OrtValue:
     def ortvalue_from_shape_and_type(
         cls, shape: Sequence[int], element_type: Any, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.zeros(shape, element_dtype(element_type)), device_type)
+        return cls.ortvalue_from_numpy(np.zeros(shape, element_dtype(element_type)), device_type, device_id)
 
     @classmethod
     def from_dlpack(cls, data: Any) -> OrtValue:
-        return cls.ortvalue_from_numpy(np.from_dlpack(data))
+        return cls(gpu_memory().shared(data)) if is_on_gpu(data) else cls.ortvalue_from_numpy(np.from_dlpack(data))
 
-    def numpy(self) -> Array:
-        if not isinstance(self._value, np.ndarray):
+    def _tensor(self) -> Any:
+        if not self.is_tensor():
             raise translated(RunError(f"this OrtValue holds a {type(self._value).__name__}, not a tensor; use run()"))
         return self._value
 
+    def numpy(self) -> Array:
+        return np.asarray(self._tensor())
+
     def update_inplace(self, data: Array | OrtValue) -> None:
-        source, target = np.asarray(data), self.numpy()
-        if (source.dtype, source.size) != (target.dtype, target.size):
+        source, target = data._tensor() if isinstance(data, OrtValue) else np.asarray(data), self._tensor()
+        if (source.dtype, math.prod(source.shape)) != (target.dtype, math.prod(target.shape)):
             found, held = (f"{array.dtype}{list(array.shape)}" for array in (source, target))
             raise translated(RunError(f"{found} does not fit an OrtValue of {held}; make a new one"))
-        target[...] = source.reshape(target.shape)
+        if is_on_gpu(target):
+            gpu_memory().overwrite(target, source)
+        else:
+            target[...] = np.asarray(source).reshape(target.shape)
 
     def shape(self) -> list[int]:
-        return list(self.numpy().shape)
+        return list(self._tensor().shape)
 
     def data_type(self) -> str:
         return _type_name(self._value)
 
     def element_type(self) -> int:
-        return NUMBERS[_dtype(self.numpy())]
+        return NUMBERS[_dtype(self._tensor())]
 
     def data_ptr(self) -> int:
-        return self.numpy().ctypes.data
+        return gpu_memory().address_of(self._value) if is_on_gpu(self._value) else self.numpy().ctypes.data
 
     def tensor_size_in_bytes(self) -> int:
-        return self.numpy().nbytes
+        return math.prod(self.shape()) * self._value.dtype.itemsize
 
     def device_name(self) -> str:
-        return "cpu"
+        return "cuda" if is_on_gpu(self._value) else "cpu"
 
     def has_value(self) -> bool:
         return self._value is not None
 
     def is_tensor(self) -> bool:
-        return isinstance(self._value, np.ndarray)
+        return isinstance(self._value, np.ndarray) or is_on_gpu(self._value)
 
     def is_tensor_sequence(self) -> bool:
         return isinstance(self._value, list) and all(isinstance(item, np.ndarray) for item in self._value)
@@ -101,10 +116,10 @@ class OrtValue:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._tensor().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
-        return self.numpy().__dlpack_device__()
+        return self._tensor().__dlpack_device__()
 
 
 def _dtype(array: Array) -> DType:
@@ -112,7 +127,7 @@ def _dtype(array: Array) -> DType:
 
 
 def _type_name(value: Any) -> str:
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) or is_on_gpu(value):
         return f"tensor({NAMES[_dtype(value)]})"
     if isinstance(value, list):
         return f"seq({_type_name(value[0]) if value else ''})"

@@ -163,6 +163,15 @@ def open_library() -> Any:
     return ctypes.CDLL(LIBRARY)
 
 
+def has_driver() -> bool:
+    """This does not start CUDA, so a process may still fork and use it afterwards."""
+    try:
+        open_library()
+    except OSError:
+        return False
+    return True
+
+
 @cache
 def _api() -> Api:
     try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
 
 from ferrule.backends.device import compiling
 from ferrule.backends.gpu.cuda.attention import TensorAttention, emit_tensor_attention
@@ -57,7 +56,3 @@ def open_driver(device: str) -> CudaDriver:
                 f"{card.name} has compute capability {found}, and 7.5 is needed; try device='opencl'"
             )
         return _driver(card)
-
-
-def open_cuda(options: Any) -> Cuda:
-    return Cuda(open_driver(options.device), half=options.precision == "half")

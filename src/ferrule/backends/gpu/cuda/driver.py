@@ -109,16 +109,19 @@ class CudaDriver:
             return None
         if card != self.card.number:
             raise FeedError(f"input {name!r} is on cuda:{card}, and the program on cuda:{self.card.number}; move it")
-        if isinstance(value, CudaTensor):
-            return value._block, value.shape, value.dtype
-        span = dlpack.take(name, value, self.context.stream)
+        if not isinstance(value, CudaTensor):
+            value = self.borrow(dlpack.take(name, value, self.context.stream))
+        array = value._array
+        if array.memory.address % ALIGNMENT:
+            array = copy.copy(array)
+        return array.memory, array.shape, array.dtype
+
+    def borrow(self, span: dlpack.Span) -> CudaTensor:
         block = self.pool.borrow(span.address, math.prod(span.shape) * span.dtype.itemsize, span.owner)
-        if span.address % ALIGNMENT or not span.address:
-            block = copy.copy(GpuArray(self, block, span.shape, span.dtype)).memory
-        return block, span.shape, span.dtype
+        return self.export(block, span.shape, span.dtype)
 
     def export(self, memory: Block, shape: tuple[int, ...], dtype: DType) -> CudaTensor:
-        return CudaTensor(self, memory, shape, dtype)
+        return CudaTensor(self, GpuArray(self, memory, shape, dtype))
 
     def hand_over(self, stream: int) -> None:
         """Make another stream wait for all that is enqueued on ours."""
@@ -130,8 +133,8 @@ class CudaDriver:
 class CudaTensor:
     """A result in GPU memory, for `torch.from_dlpack` and its like, or to feed to another run."""
 
-    def __init__(self, driver: CudaDriver, block: Block, shape: tuple[int, ...], dtype: DType) -> None:
-        self._driver, self._block, self.shape, self.dtype = driver, block, shape, dtype
+    def __init__(self, driver: CudaDriver, array: GpuArray) -> None:
+        self._driver, self._array, self.shape, self.dtype = driver, array, array.shape, array.dtype
 
     def __repr__(self) -> str:
         return f"<{self.dtype.name}{list(self.shape)} on cuda:{self._driver.card.number}>"
@@ -139,7 +142,7 @@ class CudaTensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
             raise ValueError("a tensor in GPU memory cannot be read without a copy")
-        return np.asarray(GpuArray(self._driver, self._block, self.shape, self.dtype).numpy(), dtype)
+        return np.asarray(self._array.numpy(), dtype)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, self._driver.card.number
@@ -149,8 +152,7 @@ class CudaTensor:
     ) -> Any:
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"{self} is not on the DLPack device {dl_device}; use numpy.asarray to copy it")
-        array = GpuArray(self._driver, self._block, self.shape, self.dtype)
-        block = (array.__copy__() if copy else array).memory
+        block = (self._array.__copy__() if copy else self._array).memory
         if stream != -1:  # By which a consumer says that it needs no ordering.
             self._driver.hand_over(stream or bindings.CU_STREAM_LEGACY)
         block.is_lent = True

@@ -36,7 +36,7 @@ class _Instance:
 class Launches:
     """The first call launches kernel by kernel, since a graph pays only for sizes that come again.
 
-    Later calls launch an instance of the graph that was made for their addresses, or else edit the one used longest ago.
+    Later calls launch the instance of the graph that has their addresses, or else edit the one used longest ago.
     """
 
     def __init__(self, context: Context, commands: Sequence[Command], garbage: deque[tuple[str, int]]) -> None:

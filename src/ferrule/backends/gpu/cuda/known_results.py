@@ -32,8 +32,8 @@ def verify(device: Gpu, dtype: DType) -> None:
         error = np.abs(result.numpy().astype(FLOAT32) - wanted).max()
         if not error <= (0.01 if name == "attention" else 0):
             raise UnsupportedError(
-                f"on {device.driver.name}, a known {dtype.name} {name} came out wrong by {error:.3g}, so its tensor cores "
-                "are not used; report this with the driver's version, and use float32 with precision='full' meanwhile"
+                f"on {device.driver.name}, a known {dtype.name} {name} came out wrong by {error:.3g}, so its tensor "
+                "cores cannot be used; report this with the driver's version, and use float32 in full precision"
             )
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -148,7 +149,7 @@ def _quarter_turns(size: Value) -> tuple[Value, Value]:
         is_here = (skipped >> 6).equals(first)
         words = [f.select(is_here, new, old) for new, old in zip(table[first:], words, strict=False)]
     window = "0"
-    for word, following in zip(words, words[1:], strict=False):
+    for word, following in pairwise(words):
         wide = f.name(f"zext {f.intrinsic('fshl', word, following, skipped & 63)} to i192")
         window = f.name(f"or i192 {f.name(f'shl i192 {window}, 64')}, {wide}")
     turns = f.name(f"mul i192 {window}, {f.name(f'zext {bits & _FRACTION | 1 << 52} to i192')}")

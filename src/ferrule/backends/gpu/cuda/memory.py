@@ -38,7 +38,7 @@ class Block:
 
 
 class Pool:
-    """Freeing waits for the whole card, so blocks are reused. That needs no wait, since our one stream runs in order."""
+    """Freeing waits for the whole card, so blocks are reused. That needs no wait, since our stream runs in order."""
 
     def __init__(self, context: Context) -> None:
         self.context, self.cuda = context, context.cuda

@@ -111,6 +111,18 @@ class PtxBuilder(GpuBuilder):
         label = self.label()
         self.line(f"br {condition}, label %{label}, label %{label}.end\n{label}:\nret void\n{label}.end:")
 
+    def emit(self, dtype: DType, lanes: int, instruction: str) -> Value:
+        """The count of a 64-bit shift is hidden from LLVM 22, which drops a test of it and reads only its low half."""
+        if dtype.itemsize == 8 and instruction.startswith(("shl ", "lshr ")):
+            start, _, count = instruction.rpartition(", ")
+            if count.startswith("%"):
+                counts = Value(self, dtype, lanes, count)
+                hidden = [
+                    self.assembly("mov.b64 $0, $1;", [dtype], counts.lane(n), memory=False)[0] for n in range(lanes)
+                ]
+                instruction = f"{start}, {self.vector(hidden).text}"
+        return super().emit(dtype, lanes, instruction)
+
     def call(self, name: str, returns: tuple[DType, int] | None, *arguments: Any) -> Any:
         """There is no C library to link, so its functions are written out in place."""
         if name.startswith("llvm."):

@@ -61,7 +61,7 @@ def tensor_tiles(processors: int, batch: Size, rows: Size, columns: Size) -> lis
 
 @dataclass(frozen=True)
 class TensorProduct(Product):
-    """`right` is (*batch, columns, terms). Both sides are short floats, in whole aligned chunks along their last axes."""
+    """`right` is (*batch, columns, terms). Both sides are short floats, in aligned chunks along their last axes."""
 
 
 def emit_tensor_product(kernel: TensorProduct, k: GpuEmitter) -> None:
