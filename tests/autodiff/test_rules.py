@@ -4,6 +4,7 @@ FERRULE_ALL_GRADIENTS=1 adds third derivatives, and runs every convolution and p
 """
 
 import os
+import platform
 
 import numpy as np
 import pytest
@@ -52,6 +53,23 @@ def test_images_of_changing_size(name, monkeypatch):
         assert_close(program.run(feeds).values(), run(graph, feeds), 1e-9)
 
 
+@pytest.mark.parametrize("target", ["avx2", "neon-shaped"] if platform.machine() in ("x86_64", "AMD64") else [])
+@pytest.mark.parametrize("name", ["conv wide", "pool maximum 2-D", "scatter add 70", "transpose"])
+def test_other_vector_widths(name, target, monkeypatch):
+    monkeypatch.setenv("FERRULE_TARGET", target)
+    test_cpu_against_reference(name, monkeypatch)
+
+
+@pytest.mark.parametrize("name", ["conv grouped", "conv depthwise", "relu then pool", "matmul of rows", "layer norm"])
+def test_an_empty_batch(name):
+    case = CASES[name]
+    graph, feeds = ferrule.grad(case.graph(np.float32, is_open=True)), case.feeds(np.float32)
+    program, empty = ferrule.compile(graph), feeds | {"x0": feeds["x0"][:0]}
+    for given in (empty, feeds, empty):
+        assert_close(program.run(given).values(), run(graph, given))
+    assert not any(array.any() for array in program.run(empty).values())
+
+
 def _slope(function, values, device, order=1):
     x = ferrule.parameter("x", np.float32, np.shape(values))
     y = function(x)
@@ -79,6 +97,7 @@ def _slope(function, values, device, order=1):
         (lambda x: ops.cumulative("multiply", x, 0), [2, 0, 3], [1, 8, 0]),
         (lambda x: ops.scatter(x[:1], [ops.constant([0, 0])], x[1:], "multiply"), [2, 0, 3], [0, 6, 0]),
         (lambda x: x[0] ** x[1], [0, 2], [0, 0]),
+        (lambda x: ops.where(ops.less(x, 0), ops.expm1(x), x), [1000], [1]),
         (lambda x: x**0, [0], [0]),
     ],
 )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import ml_dtypes
+
 from ferrule import ops
 from ferrule.autodiff.values import sum_to
 from ferrule.ir import Output
@@ -13,13 +15,19 @@ from ferrule.ops.known import constant_scalar, is_small, known
 # Functions whose derivative is zero wherever they have one.
 STEPS = frozenset({"floor", "ceil", "round", "sign"})
 
+
+def _expm1(g: Output, y: Output, x: Output) -> Output:
+    """The slope stays finite: an ELU takes the other branch for a large `x`, and zero times infinity would be NaN."""
+    return g * ops.exp(ops.minimum(x, math.floor(math.log(ml_dtypes.finfo(x.dtype).max))))
+
+
 # From the gradient of the result, the result and the input.
 _UNARY: dict[str, Callable[[Output, Output, Output], Output]] = {
     "negative": lambda g, y, x: -g,
     "absolute": lambda g, y, x: g * ops.sign(x),
     "sqrt": lambda g, y, x: g / (y + y),
     "exp": lambda g, y, x: g * y,
-    "expm1": lambda g, y, x: g * ops.exp(x),
+    "expm1": _expm1,
     "log": lambda g, y, x: g / x,
     "log1p": lambda g, y, x: g / (x + 1),
     "sigmoid": lambda g, y, x: g * (y * (1 - y)),

@@ -67,7 +67,7 @@ def named_in_regions(graph: Graph) -> dict[str, Output]:
 def stand_for(xs: Iterable[Output], nodes: Iterable[Node]) -> dict[Op, Output]:
     """The constants in the regions of `nodes` that are one of `xs`: those with the same op, or the same name."""
     constants = [x for x in xs if isinstance(x.op, Constant)]
-    same: dict[Op | str, Output] = {key: x for x in constants for key in (x.op, *x.tensor.names)}
+    same = {key: x for x in constants for key in (x.op, *x.tensor.names)}
     inner = _inner_constants(nodes) if constants else []
     return {value.op: same[key] for value in inner for key in (value.op, *value.tensor.names) if key in same}
 

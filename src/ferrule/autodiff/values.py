@@ -91,13 +91,16 @@ class Piece:
 def total(parts: Sequence[Output | Piece], value: Output) -> Output:
     """The sum of all that the readers of `value` contribute to its gradient."""
     runs: list[list[Piece]] = []
-    for piece in reversed([part for part in parts if isinstance(part, Piece)]):
-        run = next((run for run in runs if (run[-1].axis, run[-1].end) == (piece.axis, piece.start)), None)
-        if run is None:
-            runs.append(run := [])
-        run.append(piece)
+    for piece in (part for part in parts if isinstance(part, Piece)):
+        left = _taken(runs, [(run[-1].axis, run[-1].end) for run in runs], (piece.axis, piece.start))
+        right = _taken(runs, [(run[0].axis, run[0].start) for run in runs], (piece.axis, piece.end))
+        runs.append([*left, piece, *right])
     terms = [part for part in parts if isinstance(part, Output)] + [_padded(run, value) for run in runs]
     return reduce(add, [shaped_like(term, value) for term in terms])
+
+
+def _taken(runs: list[list[Piece]], edges: Sequence[tuple[int, Size]], edge: tuple[int, Size]) -> list[Piece]:
+    return runs.pop(edges.index(edge)) if edge in edges else []
 
 
 def _padded(run: Sequence[Piece], value: Output) -> Output:

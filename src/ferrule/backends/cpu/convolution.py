@@ -102,7 +102,10 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
     flat = (groups, math.prod(window) * depth, outputs // groups)
     if operands.weights is None:
         tile = snug_tile(lowering, operands.arithmetic.sums, outputs // groups)
-        matrix = lowering.reshaped(lowering.reshaped(operands.right, grouped).transposed(order), flat)
+        filters = lowering.reshaped(operands.right, grouped)
+        if math.prod(window) > 1:  # Outputs go last in a copy of its own, which is a transpose in whole vectors.
+            filters = Formula.of(lowering.stored(filters, (0, *range(2, rank + 1), 1)))
+        matrix = lowering.reshaped(filters.transposed(order), flat)
         right = packed_each_run(lowering, matrix, tile)
     else:
 

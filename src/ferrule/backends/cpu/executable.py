@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,11 @@ import numpy as np
 from ferrule.backends.cpu.table import StepTable
 from ferrule.backends.device import Trace, compiling
 from ferrule.errors import DivisionError, IndexRangeError, LimitError, RunError
-from ferrule.ir import Array
+from ferrule.ir import Array, DType
 from ferrule.ir.sizes import Call, Expression, Size, Symbol, substitute
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
-from ferrule.lower.memory import aligned, place
+from ferrule.lower.memory import ALIGNMENT, aligned, place
 from ferrule.ops.indexing import index_error
 from ferrule.runtime.arenas import Arenas
 from ferrule.runtime.pool import native_runner, shared_pool
@@ -27,6 +28,8 @@ from ferrule.runtime.system import require_memory
 # Handing work to another core costs about a microsecond, so a task should be several times that, in cycles.
 TASK_CYCLES = 6000
 TASKS_PER_THREAD = 16
+# A smaller result would not earn back the microsecond that aligning it takes.
+LEAST_ALIGNED_BYTES = 128 << 10
 GUARD_BYTES, GUARD_PATTERN = 256, 0xFD
 
 
@@ -88,6 +91,19 @@ class CpuExecutable:
         return layout
 
 
+def _maker(shape: tuple[int, ...], dtype: DType) -> Callable[[], Array]:
+    """NumPy aligns to 16 bytes, where every wide vector would straddle two cache lines."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < LEAST_ALIGNED_BYTES:
+        return partial(np.empty, shape, dtype)
+
+    def make() -> Array:
+        memory = np.empty(size + ALIGNMENT, np.uint8)
+        return np.ndarray(shape, dtype, memory, -memory.ctypes.data % ALIGNMENT)
+
+    return make
+
+
 class BoundCall:
     gap = 0
 
@@ -97,6 +113,7 @@ class BoundCall:
         self.runner, self.arenas, self.pool = executable.runner, executable.machine.arenas, shared_pool()
         listed = numbers.tolist()
         self.results = [(tuple([listed[n] for n in shape]), dtype) for shape, dtype in table.outputs]
+        self.makers = [_maker(shape, dtype) for shape, dtype in self.results]
         self.needs = numbers[executable.temporaries]
         require_memory(int(self.needs.max(initial=0)))
         self.layout = self.lay_out()
@@ -124,7 +141,7 @@ class BoundCall:
         return self.executable.lay_out(self.needs)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
-        outputs = [np.empty(shape, dtype) for shape, dtype in self.results]
+        outputs = [make() for make in self.makers]
         arena = self.arenas.take(self.size)
         try:
             self.run(self.address, arena, (*inputs, *outputs))
@@ -152,7 +169,7 @@ class BoundCall:
             words += stamps.record(number, here + words[here + Record.NEXT] - detour)
             words[here + Record.NEXT] = detour - here
         table = np.array(words, np.int64)
-        outputs = [np.empty(shape, dtype) for shape, dtype in self.results]
+        outputs = [make() for make in self.makers]
         arena = self.arenas.take(self.size)
         stamps.start()
         self.run(table.ctypes.data, arena, (*inputs, *outputs))

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
-from ferrule.backends.cpu.kernels.elementwise import emit_map
+from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost
+from ferrule.backends.cpu.kernels.elementwise import emit_map, in_memory_order
 from ferrule.backends.cpu.kernels.shuffle import choose_patch
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.llvm.builder import Value
 from ferrule.lower.formula import Formula, Load, Own
 from ferrule.lower.steps import Map, Store
-from ferrule.lower.views import Address, View, memory_order
+from ferrule.lower.views import Address, View
 
 # Columns that are transposed before their rows go through the formula.
 SPAN = 128
 
 
 def emit_any_map(kernel: Map, k: Emitter) -> None:
-    view = kernel.store.view
-    order = sorted(memory_order(view.shape, view.strides), key=lambda axis: view.shape[axis] != 1)
-    (shape,), store, _ = regroup([len(order)], Store(kernel.store.epilogue.transposed(order), view.transposed(order)))
-    copied = store.epilogue.as_view() if len(store.epilogue.terms) == 1 else None
+    store = in_memory_order(kernel.store)
+    shape, copied = store.view.shape, store.copied
     if copied is not None and choose_patch(copied, store.view, k.target.vector_bytes):
         return emit_map(kernel, k)
     for load in store.epilogue.loads:
