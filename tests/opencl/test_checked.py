@@ -16,19 +16,10 @@ HERE = Path(__file__).parent
 
 def simulate(folder, *arguments):
     log = folder / "oclgrind.log"
-    # Small limits, as on a phone. Guarding gives each temporary a buffer of its own, whose ends are then checked.
-    limits = ["--max-wgsize", "64", "--local-mem-size", "8192"]
-    command = [
-        "oclgrind",
-        "--data-races",
-        "--uniform-writes",
-        "--check-api",
-        "--max-errors",
-        "5",
-        *limits,
-        "--log",
-        log,
-    ]
+    command = ["oclgrind", "--data-races", "--uniform-writes", "--check-api", "--max-errors", "5", "--log", log]
+    command += ["--max-wgsize", "64", "--local-mem-size", "8192"]  # As small as a phone's.
+    command += ["--build-options", "-cl-opt-disable"]  # Its optimiser writes instructions that it cannot run.
+    # Guarding gives each temporary a buffer of its own, whose ends are then checked.
     environment = os.environ | {"PYTHONPATH": str(HERE.parent), "FERRULE_GUARD": "1"}
     done = subprocess.run(
         [*command, sys.executable, HERE / "under_oclgrind.py", *arguments],

@@ -45,6 +45,14 @@ def test_open_sizes_in_every_axis_of_a_product(kernels):
         assert_agrees(graph, {"a": rng.random((m, k), "f"), "b": rng.random((k, n), "f")}, program)
 
 
+def test_attention_over_an_open_number_of_keys(kernels):
+    q, k = ferrule.parameter("q", np.float32, ["m", 8]), ferrule.parameter("k", np.float32, ["n", 8])
+    graph, rng = ferrule.Graph([q, k], {"y": ops.attention(q, k, k, 0.5)}), np.random.default_rng(0)
+    program = ferrule.compile(graph, "opencl", shapes={"q": ("m", 8), "k": ("n", 8)})
+    for m, n in [(70, 35), (5, 0), (2, 1), (17, 16)]:
+        assert_agrees(graph, {"q": rng.random((m, 8), "f"), "k": rng.random((n, 8), "f")}, program)
+
+
 def test_updates_that_meet_are_merged_in_order(kernels):
     x, places = ferrule.parameter("x", np.float32, [40, 9]), ferrule.parameter("places", np.int64, [40, 9])
     across = [ops.broadcast_to(ops.iota(40)[:, None], (40, 9)), places]

@@ -11,6 +11,8 @@ from ferrule.backends.gpu.opencl.printer import OpenClBuilder
 assert "Oclgrind" in describe_devices()["opencl:0"]
 if "no-barriers" in sys.argv:
     OpenClBuilder.barrier = lambda self: None
+    assert_agrees(*every_template())
+    sys.exit()
 assert_agrees(*every_template())
 for rows in ROWS.values():
-    assert row_faults(sample([row for row in rows if all(array.size < 2000 for array in row.arrays)], 2)) == []
+    assert row_faults(sample([row for row in rows if all(array.size < 2000 for array in row.arrays)], 8)) == []

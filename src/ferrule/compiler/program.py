@@ -20,7 +20,8 @@ from ferrule.compiler.source import Source
 from ferrule.compiler.stage import Stage, StopTest, Workshop, copied
 from ferrule.errors import FeedError, GraphError, LimitError, UnsupportedError
 from ferrule.ir import Graph, Output, Parameter, TensorType
-from ferrule.ir.sizes import Symbol, as_symbol
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.sizes import Size, Symbol, as_symbol, symbols_in
 from ferrule.ops.sources import Constant
 
 DEVICES = ("cpu", "opencl", "cuda", "reference")
@@ -240,6 +241,7 @@ def _with_empty_optionals(
 
 
 def _with_constants(graph: Graph, names: Sequence[str]) -> Graph:
+    sizes: dict[Symbol, Size] = {}
     for name in names:
         value = graph.inputs.pop(name)
         assert isinstance(value.op, Parameter) and value.op.default is not None
@@ -248,8 +250,16 @@ def _with_constants(graph: Graph, names: Sequence[str]) -> Graph:
             for consumer in value.consumers:
                 consumer.node.connect(consumer.index, constant)
         else:
+            bind_symbols(value.type, constant.type, sizes)
             value.replace(constant)
-    return graph
+    # Ops may mention an open size that only those inputs had, and no feed will give it a value now.
+    fed = symbols_in(size for v in graph.inputs.values() if isinstance(v.type, TensorType) for size in v.shape)
+    if not (sizes := {symbol: size for symbol, size in sizes.items() if symbol not in fed}):
+        return graph
+    for node in graph.nodes():
+        if not node.op.symbols.isdisjoint(sizes):
+            node.op = node.op.with_sizes(sizes, {})
+    return graph.copy()
 
 
 def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:

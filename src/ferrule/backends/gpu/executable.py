@@ -26,6 +26,7 @@ from ferrule.lower.memory import place
 ARENA, REPORTS, ARRAYS = 0, 1, 2
 # A recurrent layer is written out trip by trip.
 MAX_COMMANDS = 1 << 22
+SPARE_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
@@ -53,9 +54,11 @@ class Machine:
         return weight
 
     def arena_of(self, size: int) -> Memory:
+        """One that has grown gets room to spare, since a cache needs a little more for each token."""
         if size > self.arena_bytes:
+            room = size if self.arena is None else size + min(size // 4, SPARE_BYTES)
             self.arena, self.arena_bytes = None, -1
-            self.arena, self.arena_bytes = self.driver.allocate(size), size
+            self.arena, self.arena_bytes = self.driver.allocate(room), room
         return self.arena
 
 

@@ -115,7 +115,10 @@ def emit_product(
         raise UnsupportedError(f"a product needs groups of 4 work-items, and {target.processor} cannot run them")
     tile = lowering.device.tuning.choose(key, tiles)
     right = lowering.view(sides.right) if sides.weights is None else constant_view(np.ascontiguousarray(sides.weights))
-    zero = None if sides.zero is None else lowering.view(sides.zero).address
+    zero = None
+    if sides.zero is not None:
+        number = sides.zero.as_number()
+        zero = (lowering.view(sides.zero) if number is None else constant_view(np.array([number]))).address
     right = right.broadcast((*leading, terms, columns))
     lowering.emit(LocalProduct(store, batch, left, slides, right, result.dtype, tile, key, zero))
 

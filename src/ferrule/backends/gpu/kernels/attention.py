@@ -125,7 +125,8 @@ def emit_attention(kernel: BlockedAttention, k: GpuEmitter) -> None:
             )
             f.barrier()
 
-    each(width, lambda i: (sums + i * lanes).store((sums + i * lanes).load(lanes) / total.value))
+    with f.when(f.value(length) > 0):  # With no keys the sums stay zero.
+        each(width, lambda i: (sums + i * lanes).store((sums + i * lanes).load(lanes) / total.value))
     if in_vectors:
         with f.loop(0, f.least(lanes, k.size(count) - first)) as lane:
             writer = Writer(k, kernel.store, [*batch, first + lane])

@@ -139,7 +139,10 @@ class OpenClDriver:
     def prepare(self, commands: Sequence[Command]) -> Callable[[Sequence[Memory]], None]:
         launches = []
         for command in commands:
-            (kernel, group), buffers, numbers = command.function, [], []
+            kernel, group = command.function
+            # Each with its position among the kernel's arguments.
+            buffers: list[tuple[int, int]] = []
+            numbers: list[tuple[int, bytes]] = []
             for argument in command.arguments:
                 if isinstance(argument, tuple):
                     buffers.append((len(buffers) + len(numbers), argument[0]))
