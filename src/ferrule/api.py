@@ -89,7 +89,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 def compile(
     graph: Graph,
-    device: str = "cpu",
+    device: str | Any = "cpu",
     *,
     threads: int | None = None,
     precision: str = "full",
@@ -97,8 +97,9 @@ def compile(
     shapes: Shapes | None = None,
     state: Mapping[str, str] | None = None,
 ) -> Program:
-    """A program that runs `graph` on "cpu" or on the NumPy "reference". Later edits of the graph do not reach it.
+    """A program that runs `graph` on "cpu", "opencl", "cuda", a pyopencl queue or the NumPy "reference".
 
+    Later edits of the graph do not reach it.
     `threads` defaults to every core that the process may use. `outputs` names the values to return, intermediate ones
     too. `shapes` compiles at once for these input shapes, in which a string leaves a size open. `state` names
     for some inputs an output that the program keeps, and feeds to that input in the next run.

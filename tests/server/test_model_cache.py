@@ -52,7 +52,7 @@ def test_another_process_imports_no_importer(tmp_path):
     script = f"""import ferrule, numpy, sys
 program = ferrule.compile(ferrule.load({str(save(tmp_path / "m.onnx"))!r}))
 y = program.run(dict(x=numpy.ones((3, 600), "f")))["y"]
-print(y.sum(), program.compilations, "ferrule.formats" in sys.modules)"""
+print(y.sum(), program.compilations, "ferrule.formats.onnx" in sys.modules)"""
     (total, *cold), warm = (python("-c", script)[0].split() for _ in range(2))
     assert (cold, warm) == (["1", "True"], [total, "0", "False"])
 

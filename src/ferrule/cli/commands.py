@@ -25,7 +25,7 @@ DIFFERENT, FAILED = 1, 2
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf:OWNER/REPO/FILE on the model hub.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model file, or hf:OWNER/REPO/FILE on the model hub.")]
 Inputs = Annotated[
     list[str] | None,
     typer.Option(

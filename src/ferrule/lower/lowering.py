@@ -68,12 +68,14 @@ class Lowering:
         outer = self.origins
         for node in nodes:
             inherited = [origin for source in node.sources for origin in self.unclaimed.get(source, ())]
-            self.origins = tuple(dict.fromkeys([*inherited, *node.origins]))
+            self.origins, steps = tuple(dict.fromkeys([*inherited, *node.origins])), len(self.steps)
             for value, formula in zip(node.outputs, self._lower(node), strict=True):
                 if len(formula.terms) > (1 if value in shared else MAX_TERMS):
                     formula = Formula.of(self.stored(formula))
                 self.formulas[value] = formula
-                self.unclaimed[value] = self.origins if len(formula.terms) > 1 else ()
+                # What has been stored on the way is some step's work already.
+                pending = self.origins if len(self.steps) == steps else node.origins
+                self.unclaimed[value] = pending if len(formula.terms) > 1 else ()
         self.origins = outer + tuple(origin for value in results for origin in self.unclaimed.get(value, ()))[:8]
         return [self.formulas[value] for value in results]
 
