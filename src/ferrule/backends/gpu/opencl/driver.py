@@ -59,7 +59,7 @@ def _reporting(action: str) -> Iterator[None]:
 
 @lru_cache(maxsize=256)
 def _program(context: Any, device: Any, source: str) -> Any:
-    cl, options = pyopencl(), ["-cl-std=CL1.2"]
+    cl, options = pyopencl(), ["-cl-std=CL1.2", "-w"]
     if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
         options.append("-cl-fp32-correctly-rounded-divide-sqrt")
     key = shelves.digest(_driver_name(device), device.platform.version, *options, source)
