@@ -40,11 +40,12 @@ def seeded(name: str, batch: int, attention: str = "sdpa") -> tuple[torch.nn.Mod
     torch.manual_seed(0)
     if name == "resnet50":
         model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-        with torch.no_grad():  # The norms learn the size of the features, which would otherwise outgrow float16.
-            for module in model.modules():
+        # The norms learn the size of the features, and each block adds little. Else rounding errors grow with depth.
+        with torch.no_grad():
+            for path, module in model.named_modules():
                 if isinstance(module, torch.nn.BatchNorm2d):
                     module.momentum = None
-                    module.weight.fill_(0.3)
+                    module.weight.fill_(0.1 if path.endswith("layer.2.normalization") else 1)
             model.train()(torch.randn(4, 3, 224, 224))
         inputs = {"pixel_values": torch.randn(batch, 3, 224, 224)}
     else:

@@ -93,7 +93,7 @@ class StandIn:
         ctypes.memmove(name, b"Stand-in\0", min(length, 9))
 
     def cuDeviceGetAttribute(self, value, which, device):
-        value[0] = {1: 1024, 8: 49152, 11: 2**31 - 1, 16: 4, 75: self.capability[0], 76: self.capability[1]}[which]
+        value[0] = {1: 1024, 8: 49152, 16: 4, 75: self.capability[0], 76: self.capability[1]}[which]
 
     def cuDeviceTotalMem(self, size, device):
         size[0] = self.memory
@@ -186,14 +186,6 @@ class StandIn:
 
     def cuMemcpyDtoDAsync(self, to, start, size, stream):
         self.streams[stream].append(lambda: np.copyto(self.at(to, size), self.at(start, size)))
-
-    def cuMemcpy2DAsync(self, pointer, stream):
-        job = pointer[0]
-        assert job.srcMemoryType == job.dstMemoryType == 2 and job.WidthInBytes <= min(job.srcPitch, job.dstPitch)
-        for row in range(job.Height):
-            to = job.dstDevice + (job.dstY + row) * job.dstPitch + job.dstXInBytes
-            start = job.srcDevice + (job.srcY + row) * job.srcPitch + job.srcXInBytes
-            self.cuMemcpyDtoDAsync(to, start, job.WidthInBytes, stream)
 
     # Kernels
 

@@ -9,7 +9,7 @@ from cuda.support import from_wheel
 
 from ferrule.backends.gpu.cuda import bindings
 
-STRUCTURES = {bindings.KernelNode: "CUDA_KERNEL_NODE_PARAMS_v2", bindings.RowCopy: "CUDA_MEMCPY2D_v2"}
+STRUCTURES = {bindings.KernelNode: "CUDA_KERNEL_NODE_PARAMS_v2"}
 
 
 @pytest.fixture

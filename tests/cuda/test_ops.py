@@ -20,6 +20,8 @@ from cuda.support import (
     row_faults,
     sample,
 )
+from onnx_import.node_cases import load_cases, run_case
+from onnx_import.test_node_cases import LISTED
 from op_rows.test_random_graphs import Grower, check
 from op_rows.test_rows import ROWS
 
@@ -74,6 +76,13 @@ def test_hard_cases(card, device):
                 np.testing.assert_allclose(got, wanted, case.tolerance, case.tolerance, err_msg=name, strict=True)
             else:
                 np.testing.assert_array_equal(got, wanted, name, strict=True)
+
+
+@on(AMPERE, REAL)
+def test_onnx_node_cases(card):
+    cases = load_cases()
+    outcomes = {name: run_case(cases[name], "cuda") for name in sample(sorted(cases.keys() - set(LISTED)), 20, card)}
+    assert {name: outcome.detail for name, outcome in outcomes.items() if outcome.verdict != "right"} == {}
 
 
 def assert_agrees_with_the_cpu(make, device, dtype, precision):

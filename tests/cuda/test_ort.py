@@ -37,7 +37,7 @@ def test_a_provider_that_cannot_be_used_says_why(stand_in, install, monkeypatch)
         assert session((CUDA, {"device_id": 3}), CPU).get_providers() == [CPU]
     install()
     monkeypatch.setattr(bindings, "open_library", lambda: ctypes.CDLL("libno-such-driver.so"))
-    assert ort.get_available_providers() == [CPU]
+    assert (ort.get_available_providers(), ort.get_device()) == ([CPU], "CPU")
     with pytest.warns(UserWarning, match="install NVIDIA's display driver"):
         assert session().get_providers() == [CPU]
     with pytest.raises(Fail, match="install NVIDIA's display driver"):

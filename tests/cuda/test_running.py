@@ -11,13 +11,19 @@ import numpy as np
 import pytest
 from as_a_user import floats
 from cuda.support import AMPERE, REAL, Foreign, array_in, graph_of, on, read_through_dlpack
+from onnx import numpy_helper, parser
 from server.test_state import LINKS, decoder
+from typer.testing import CliRunner
 
 import ferrule
 from ferrule import ops
 from ferrule.autodiff import gradients
-from ferrule.backends.gpu.cuda import bindings, dlpack, graphs, memory
+from ferrule.backends.gpu.arrays import GpuArray
+from ferrule.backends.gpu.cuda import bindings, device, dlpack, graphs, memory
 from ferrule.backends.gpu.cuda.device import open_driver
+from ferrule.backends.gpu.cuda.product import TILES
+from ferrule.backends.gpu.tuning import read_results
+from ferrule.cli.tune import commands
 from ferrule.errors import DivisionError, FeedError, IndexRangeError, LimitError, UnsupportedError
 from ferrule.ir.types import BFLOAT16
 
@@ -178,6 +184,16 @@ def test_state_stays_on_the_card(monkeypatch):
 
 
 @on(AMPERE, REAL)
+@pytest.mark.parametrize("dtype", [np.int8, np.float16, np.int64])
+def test_rows_are_copied_into_part_of_an_array(dtype):
+    wanted, part = integers(70, 9, 3).astype(dtype), -integers(70, 4, 3).astype(dtype)
+    array = GpuArray.of(open_driver("cuda"), wanted)
+    array.write_part(1, 3, part)
+    wanted[:, 3:7] = part
+    np.testing.assert_array_equal(array.numpy(), wanted)
+
+
+@on(AMPERE, REAL)
 def test_training_steps():
     x, w = ferrule.parameter("x", np.float32, [4, 2, 6, 6]), ferrule.parameter("w", np.float32, [5, 2, 3, 3])
     pooled = ops.pool("maximum", ops.tanh(ops.conv(x, w)), 2, strides=2)
@@ -224,6 +240,30 @@ def test_a_real_card_goes_on_after_running_out_of_memory(card):
     np.testing.assert_array_equal(
         ferrule.compile(sums(), "cuda").run({"x": integers(5, 8)})["y"], summed(integers(5, 8))
     )
+
+
+@on(AMPERE, REAL)
+def test_the_tuner_chooses_among_tensor_core_tiles(tmp_path):
+    model = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float16[9, 24] a, float16[24, 16] b) => (float16[9, 16] y) { y = MatMul(a, b) }""")
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    arguments = ["tune", str(tmp_path / "model.onnx"), "--device", "cuda", "-o", str(tmp_path / "tuning.json")]
+    assert (done := CliRunner().invoke(commands.app, arguments)).exit_code == 0, done.output
+    assert read_results(tmp_path / "tuning.json")[open_driver("cuda").name]["TensorProduct float16 1x9x24x16"] in TILES
+
+
+def test_a_plan_from_the_cache_is_checked_on_the_card_too(install, monkeypatch, tmp_path):
+    model = parser.parse_model("""<ir_version: 10, opset_import: ["": 21]>
+        g (float16[3, 8] x) => (float16[3, 8] y) { w = Slice(table, start, end) y = MatMul(x, w) }""")
+    constants = {"table": integers(1 << 17, 8).astype(np.float16), "start": np.array([0]), "end": np.array([8])}
+    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in constants.items())
+    (tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    monkeypatch.setattr(device, "verify", lambda _, dtype: checked.append(dtype))
+    for compilations in (1, 0):
+        install()
+        checked, program = [], ferrule.compile(ferrule.load(tmp_path / "model.onnx"), "cuda")
+        np.testing.assert_array_equal(program.run({"x": np.eye(3, 8, dtype="e")})["y"], constants["table"][:3])
+        assert (program.compilations, checked) == (compilations, [np.float16])
 
 
 def test_what_is_missing_is_named(install, monkeypatch):

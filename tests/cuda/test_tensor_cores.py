@@ -142,6 +142,16 @@ def test_attention(queries, keys, depth, width, mask, card, trusted):
     assert is_real(card) or card.bank_conflicts == 0
 
 
+@on(AMPERE, REAL)
+def test_attention_over_any_number_of_keys(trusted):
+    q, k = ferrule.parameter("q", FLOAT16, ["m", 16]), ferrule.parameter("k", FLOAT16, ["n", 16])
+    graph = ferrule.Graph([q, k], {"y": ops.attention(q, k, k, 0.25)})
+    program = ferrule.compile(graph, "cuda", shapes={"q": ("m", 16), "k": ("n", 16)})
+    for m, n in [(3, 64), (65, 130), (2, 0), (2, 2)]:
+        feeds = {"q": whole(m, 16), "k": whole(n, 16)}
+        assert difference(program.run(feeds)["y"], ferrule.compile(graph, "reference").run(feeds)["y"]) is None
+
+
 @pytest.mark.parametrize(
     ("old", "new", "culprit"),
     [(r"(ldmatrix\S+\s+\{)(%\w+), (%\w+)", r"\1\3, \2", "matrix product"), (r"\.trans\.", ".", "attention")],

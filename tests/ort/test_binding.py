@@ -30,7 +30,7 @@ def test_a_value_describes_and_shares_its_array(module):
     with pytest.raises(RuntimeError):
         value.update_inplace(floats(5))
     with pytest.raises(RuntimeError):
-        module.OrtValue.ortvalue_from_numpy(x, "cuda")
+        module.OrtValue.ortvalue_from_numpy(x, "cann")
 
 
 def test_values_are_feeds_and_results(module):
@@ -90,7 +90,7 @@ def test_bad_bindings_are_refused(module):
     [
         (("cpu", 0, np.float32, [3, 2], 0), "null"),
         (("cpu", 0, object, [1], 64), "numeric"),
-        (("cuda", 0, 1, [1], 64), "cuda"),
+        (("cann", 0, 1, [1], 64), "cann"),
     ],
 )
 def test_addresses_that_cannot_be_read_are_refused(arguments, words):

@@ -161,9 +161,9 @@ def test_run_async_reports_results_and_failures():
 
 
 def test_a_provider_that_we_lack_is_named_in_a_warning():
-    assert (ort.get_available_providers(), ort.get_device()) == (["CPUExecutionProvider"], "CPU")
-    with pytest.warns(UserWarning, match="CUDAExecutionProvider") as caught:
-        session = ort.InferenceSession(LOOKUP, providers=[("CUDAExecutionProvider", {}), "CPUExecutionProvider"])
+    assert "TensorrtExecutionProvider" not in ort.get_all_providers()
+    with pytest.warns(UserWarning, match="Tensorrt") as caught:
+        session = ort.InferenceSession(LOOKUP, providers=[("TensorrtExecutionProvider", {}), "CPUExecutionProvider"])
     assert [warning.filename for warning in caught] == [__file__]
     assert session.get_providers() == ["CPUExecutionProvider"]
     with pytest.warns(UserWarning, match="CoreML"):

@@ -110,7 +110,7 @@ def emit_tensor_attention(kernel: TensorAttention, k: GpuEmitter) -> None:
                 warps.multiply(sums[column // CHUNK], square, factors[:2])
                 warps.multiply(sums[column // CHUNK + 1], square, factors[2:])
     for half, total in enumerate(totals):
-        factor = 1 / warps.across_row(operator.add, total.value)
+        factor = f.select(f.value(length) > 0, 1 / warps.across_row(operator.add, total.value), 0)
         for variable in in_row(sums, half):
             variable.value = variable.value * factor
     warps.finish(kernel.store, batch, [sums], top, 0)

@@ -21,14 +21,12 @@ CUDA_ERROR_NO_DEVICE = 100
 CUDA_ERROR_NOT_READY = 600
 CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK = 1
 CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK = 8
-CU_DEVICE_ATTRIBUTE_MAX_PITCH = 11
 CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_LEGACY = 1
 CU_EVENT_DISABLE_TIMING = 2
-CU_MEMORYTYPE_DEVICE = 2
 CU_JIT_ERROR_LOG_BUFFER = 5
 CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6
 
@@ -41,27 +39,6 @@ class KernelNode(ctypes.Structure):
         *((f"{kind}Dim{axis}", c_uint) for kind in ("grid", "block") for axis in "XYZ"),
         ("sharedMemBytes", c_uint),
         *((name, c_void_p) for name in ("kernelParams", "extra", "kern", "ctx")),
-    )
-
-
-_SIDE = (
-    ("XInBytes", c_size_t),
-    ("Y", c_size_t),
-    ("MemoryType", c_int),
-    ("Host", c_void_p),
-    ("Device", c_uint64),
-    ("Array", c_void_p),
-    ("Pitch", c_size_t),
-)
-
-
-class RowCopy(ctypes.Structure):
-    """CUDA_MEMCPY2D_v2."""
-
-    _fields_ = (
-        *((side + name, kind) for side in ("src", "dst") for name, kind in _SIDE),
-        ("WidthInBytes", c_size_t),
-        ("Height", c_size_t),
     )
 
 
@@ -93,7 +70,6 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemcpyHtoDAsync_v2": (_Address, c_void_p, c_size_t, _Handle),
     "cuMemcpyDtoHAsync_v2": (c_void_p, _Address, c_size_t, _Handle),
     "cuMemcpyDtoDAsync_v2": (_Address, _Address, c_size_t, _Handle),
-    "cuMemcpy2DAsync_v2": (_To(RowCopy), _Handle),
     "cuModuleLoadDataEx": (_To(_Handle), c_void_p, c_uint, _To(c_int), _To(c_void_p)),
     "cuModuleGetFunction": (_To(_Handle), _Handle, c_char_p),
     "cuLaunchKernel": (_Handle, *[c_uint] * 7, _Handle, c_void_p, c_void_p),

@@ -7,10 +7,12 @@ import ctypes
 import math
 from collections import deque
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 
+from ferrule.backends.device import compiling
 from ferrule.backends.gpu.arrays import GpuArray
 from ferrule.backends.gpu.cuda import bindings, dlpack, ptx
 from ferrule.backends.gpu.cuda.card import Card, Context, attribute
@@ -24,6 +26,18 @@ from ferrule.errors import FeedError, RunError, UnsupportedError
 from ferrule.ir import Array, DType
 
 
+@cache
+def _row_copy(target: GpuTarget, unit: int) -> Code:
+    f = PtxBuilder(target)
+    f.group = 256
+    to, start = (f.pointer_argument(np.dtype(f"u{unit}")) for _ in range(2))
+    to_pitch, start_pitch, width, count = (f.size_argument() for _ in range(4))
+    index = f.group_id() * f.group + f.local_id()
+    with f.when(index < count):
+        to[index // width * to_pitch + index % width] = start[index // width * start_pitch + index % width]
+    return Code(f.text(), f.group)
+
+
 class CudaDriver:
     def __init__(self, card: Card) -> None:
         self.card, self.name = card, f"CUDA {card.name}"
@@ -32,7 +46,6 @@ class CudaDriver:
             attribute(card.number, bindings.CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK),
             attribute(card.number, bindings.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK),
         )
-        self.max_pitch = attribute(card.number, bindings.CU_DEVICE_ATTRIBUTE_MAX_PITCH)
         self.context = context = Context(card)
         with context:
             self.pool, self.transfers, self.handing_over = Pool(context), Transfers(context), context.new_event()
@@ -79,17 +92,18 @@ class CudaDriver:
             self.transfers.read(memory.address, array)
 
     def copy(self, target: Rows, source: Rows, row_bytes: int, rows: int) -> None:
-        to, start = target.memory.address + target.offset, source.memory.address + source.offset
-        stream = self.context.stream
-        with self.context as cuda:
-            if rows == 1 or max(target.pitch, source.pitch) > self.max_pitch:
-                for row in range(rows):
-                    cuda.cuMemcpyDtoDAsync_v2(to + row * target.pitch, start + row * source.pitch, row_bytes, stream)
-                return
-            job = bindings.RowCopy(WidthInBytes=row_bytes, Height=rows)
-            job.srcMemoryType, job.srcDevice, job.srcPitch = bindings.CU_MEMORYTYPE_DEVICE, start, source.pitch
-            job.dstMemoryType, job.dstDevice, job.dstPitch = bindings.CU_MEMORYTYPE_DEVICE, to, target.pitch
-            cuda.cuMemcpy2DAsync_v2(job, stream)
+        if rows == 1:
+            to, start = target.memory.address + target.offset, source.memory.address + source.offset
+            with self.context as cuda:
+                cuda.cuMemcpyDtoDAsync_v2(to, start, row_bytes, self.context.stream)
+            return
+        # The driver's own copy of rows is allowed to refuse any pitch that it did not choose.
+        unit = math.gcd(8, row_bytes, target.offset, target.pitch, source.offset, source.pitch)
+        with compiling():
+            (function,) = self.load([_row_copy(self.target, unit)])
+        width, count = row_bytes // unit, rows * row_bytes // unit
+        arguments = (0, target.offset), (1, source.offset), target.pitch // unit, source.pitch // unit, width, count
+        self.prepare([Command(function, -(-count // function.group), arguments)])([target.memory, source.memory])
 
     def prepare(self, commands: Sequence[Command]) -> Launches:
         with self.context as cuda:

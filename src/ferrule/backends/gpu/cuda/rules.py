@@ -14,9 +14,9 @@ from ferrule.backends.gpu.kernels.window import Slide
 from ferrule.backends.gpu.rules import RULES as SHARED_RULES
 from ferrule.backends.gpu.tuning import kernel_key
 from ferrule.ir import DType, Node
-from ferrule.ir.sizes import product
+from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import BFLOAT16, FLOAT16, FLOAT32
-from ferrule.lower.formula import Formula
+from ferrule.lower.formula import Checked, Formula, Own
 from ferrule.lower.lowering import Lowering, Rule, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, inverse, permuted, temporary
@@ -59,13 +59,18 @@ def _in_chunks(lowering: Lowering, formula: Formula, dtype: DType) -> View:
     return lowering.stored(formula, [*(axis for axis in formula.natural_order() if axis != last), last])
 
 
+def _rounding(result: View) -> Store:
+    """Sums are float32, and are stored in the result's own type even if no epilogue follows."""
+    return Store(Formula(result.shape, (Own(FLOAT32),)).cast(result.dtype), result)
+
+
 def _emit(lowering: Lowering, result: View, batch: int, left: View, slides: tuple[Slide, ...], right: View) -> None:
     device, (columns, terms) = lowering.device, right.shape[-2:]
     count, rows = product(result.shape[:batch]), product(result.shape[batch:-1])
     key = kernel_key("TensorConvolution" if slides else "TensorProduct", [left.dtype], (count, rows, terms, columns))
     tile = device.tuning.choose(key, tensor_tiles(device.driver.card.processors, count, rows, columns))
     right = right.broadcast((*result.shape[:batch], columns, terms))
-    lowering.emit(TensorProduct(Store.plain(result), batch, left, slides, right, FLOAT32, tile, key))
+    lowering.emit(TensorProduct(_rounding(result), batch, left, slides, right, FLOAT32, tile, key))
 
 
 def lower_matmul(lowering: Lowering, node: Node) -> Formula | None:
@@ -80,9 +85,9 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula | None:
         return SHARED_RULES[ops.MatMul](lowering, node)
     right = right.transposed((*range(rank - 2), rank - 1, rank - 2))
     columns = _in_chunks(lowering, lowering.reshaped(right, (*right.shape[:batch], *right.shape[-2:])), dtype)
-    lines, result = _in_chunks(lowering, left, dtype), temporary(FLOAT32, shape)
+    lines, result = _in_chunks(lowering, left, dtype), temporary(value.dtype, shape)
     _emit(lowering, result, batch, lines.broadcast((*shape[:-1], lines.shape[-1])), (), columns)
-    return Formula.of(result).cast(value.dtype)
+    return Formula.of(result)
 
 
 def lower_conv(lowering: Lowering, node: Node) -> Formula | None:
@@ -94,12 +99,15 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula | None:
     source, weights = (_in_chunks(lowering, lowering.formulas[each].transposed(order), dtype) for each in node.sources)
     outputs, *window, depth = weights.shape
     flat = lowering.reshaped(Formula.of(weights), (groups, outputs // groups, product(window) * depth))
-    result, slides = temporary(FLOAT32, permuted(value.shape, order)), products._slides(op, source, window)
+    result, slides = (
+        temporary(value.dtype, permuted(value.shape, order)),
+        products._slides(op, source, [*map(fixed, window)]),
+    )
     strides = (depth * (groups > 1), source.strides[0], *(0 for _ in slides), 1)
     left = View(source.address, (groups, *result.shape[:-1], depth), strides)
     by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))
     _emit(lowering, by_group, 1, left, slides, _in_chunks(lowering, flat, dtype))
-    return Formula.of(result).transposed(inverse(order)).cast(value.dtype)
+    return Formula.of(result).transposed(inverse(order))
 
 
 def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
@@ -111,9 +119,22 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     views = [_in_chunks(lowering, lowering.formulas[source], dtype) for source in node.sources[:3]]
     queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
     masks = [lowering.view(lowering.formulas[mask]).broadcast((*batch, count, length)) for mask in node.sources[3:]]
-    result = temporary(FLOAT32, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
-    lowering.emit(TensorAttention(Store.plain(result), queries, keys, values, masks[0] if masks else None, op.scale))
-    return Formula.of(result).cast(value.dtype)
+    result = temporary(value.dtype, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
+    lowering.emit(TensorAttention(_rounding(result), queries, keys, values, masks[0] if masks else None, op.scale))
+    return Formula.of(result)
 
 
-RULES: dict[type, Rule] = {ops.MatMul: lower_matmul, ops.Conv: lower_conv, ops.Attention: lower_attention}
+def lower_normalize(lowering: Lowering, node: Node) -> Formula | None:
+    """A group cannot share a row in which an index may fail, so embeddings are looked up by a kernel of their own."""
+    source = lowering.formulas[node.sources[0]]
+    if any(isinstance(term, Checked) for term in source.terms):
+        lowering.formulas[node.sources[0]] = Formula.of(lowering.stored(source, range(len(source.shape))))
+    return SHARED_RULES[ops.Normalize](lowering, node)
+
+
+RULES: dict[type, Rule] = {
+    ops.MatMul: lower_matmul,
+    ops.Conv: lower_conv,
+    ops.Attention: lower_attention,
+    ops.Normalize: lower_normalize,
+}
