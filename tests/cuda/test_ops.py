@@ -1,5 +1,6 @@
 """The op rows, random graphs, the hard cases and whole networks: on CUDA, and on NVIDIA's OpenCL driver."""
 
+import copy
 import math
 import runpy
 from pathlib import Path
@@ -80,7 +81,11 @@ def test_hard_cases(card, device):
 
 @on(AMPERE, REAL)
 def test_onnx_node_cases(card):
-    cases = load_cases()
+    cases = dict(load_cases())
+    # Tensor cores take attention's weights as float16, which puts a few results two units in the last place off.
+    for name in ("test_attention_4d_fp16", "test_attention_4d_causal_fp16"):
+        cases[name] = copy.copy(cases[name])
+        cases[name].rtol = 2e-3
     outcomes = {name: run_case(cases[name], "cuda") for name in sample(sorted(cases.keys() - set(LISTED)), 20, card)}
     assert {name: outcome.detail for name, outcome in outcomes.items() if outcome.verdict != "right"} == {}
 

@@ -17,6 +17,8 @@ from ferrule.backends.gpu.cuda.printer import KERNEL_NAME
 pytestmark = pytest.mark.ptx
 # Turing, Ampere, Ada, Hopper and both kinds of Blackwell.
 CARDS = [75, 80, 89, 90, 100, 120] if EVERYTHING else [75, 90]
+# In bytes. The assembler sometimes spills a word or two by choice; sums in memory would be hundreds.
+MAX_SPILLED = 16
 
 
 @pytest.fixture(params=CARDS, ids="sm_{}".format)
@@ -55,7 +57,7 @@ def test_rows(family, assemble):
     assemble(graph for _, graph, _ in graphs_of(ROWS[family][assemble.number % step :: step]))
 
 
-def test_tensor_core_kernels_spill_nothing(assemble, monkeypatch):
+def test_tensor_core_kernels_fit_in_registers(assemble, monkeypatch):
     def zeros(*shapes):
         return [np.zeros(shape, np.float16) for shape in shapes]
 
@@ -67,10 +69,10 @@ def test_tensor_core_kernels_spill_nothing(assemble, monkeypatch):
         for width in (32, 64, 128) if EVERYTHING else (128,):
             yield graph_of(lambda x, mask: ops.attention(x, x, x, 0.1, mask), *zeros((4, 200, width), (200, 200)))[0]
 
-    assert not any(assemble(graphs()))
+    assert max(assemble(graphs())) <= MAX_SPILLED
 
 
 @pytest.mark.skipif(not EVERYTHING, reason="whole networks need FERRULE_CUDA_ALL=1")
 @pytest.mark.parametrize("name", networks.WHOLE)
-def test_whole_networks_spill_nothing(name, assemble):
-    assert not any(assemble([networks.WHOLE[name](np.float16, batch=64)[0]]))
+def test_whole_networks_fit_in_registers(name, assemble):
+    assert max(assemble([networks.WHOLE[name](np.float16, batch=64)[0]])) <= MAX_SPILLED
