@@ -229,9 +229,11 @@ def _restore(file: BinaryIO, entry: _Entry) -> Graph | None:
 @cache
 def _generator_digest() -> str:
     """Changes with any line of ferrule, and with the libraries whose objects or schemas end up in a graph."""
-    files = sorted(Path(__file__).parent.parent.rglob("*.py"))
+    parts = [sys.version, np.__version__]
+    for folder, _, names in sorted(os.walk(os.path.dirname(os.path.dirname(__file__)))):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                parts += [name, digest(file.read())]
     if (onnx := find_spec("onnx")) is not None and onnx.origin:
-        files += Path(onnx.origin).parent.parent.glob("onnx-*.dist-info/WHEEL")
-    return digest(
-        sys.version, np.__version__, *(part for file in files for part in (file.parent.name, file.read_bytes()))
-    )
+        parts += sorted(name for name in os.listdir(Path(onnx.origin).parent.parent) if name.startswith("onnx-"))
+    return digest(*parts)

@@ -295,7 +295,7 @@ def _holds_sizes(array: Any) -> bool:
     return array.dtype in (INT32, INT64) and array.size <= SMALL
 
 
-def _form(value: Any) -> Hashable:
+def _form(value: Any) -> Any:
     return (value.shape, value.dtype) if isinstance(value, DeviceArray) else type(value)
 
 

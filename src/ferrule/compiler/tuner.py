@@ -64,6 +64,7 @@ def tune(
         trials = trials if thorough else min(trials, QUICK_TRIALS)
         on_trial(trial, trials)
     findings = [_finding(key, tried) for key, tried in times.items()]
+    assert isinstance(device, Gpu)
     results = read_results(path)
     results.setdefault(device.driver.name, {}).update({finding.key: finding.choice for finding in findings})
     write_results(path, results)

@@ -5,27 +5,15 @@ from __future__ import annotations
 import os
 import warnings
 
-from ferrule.backends.cpu.convolution import suits_winograd
 from ferrule.backends.cpu.executable import CpuExecutable, Machine
-from ferrule.backends.cpu.kernels.dot import has_byte_quads
-from ferrule.backends.cpu.kernels.interleave import interleave
-from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
-from ferrule.backends.cpu.kernels.together import join_last_maps
-from ferrule.backends.cpu.quantized import integer_product, quantized_product
-from ferrule.backends.cpu.requantize import requantize_in_one_step
-from ferrule.backends.cpu.rules import RULES, has_rule
 from ferrule.backends.cpu.scalar import NATIVE_TYPES
-from ferrule.backends.cpu.table import StepTable, write_table
+from ferrule.backends.cpu.table import StepTable
 from ferrule.backends.cpu.weights import Weights
 from ferrule.backends.device import compiling
 from ferrule.ir import Graph, Node
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target, current_target
-from ferrule.lower.lowering import lower
 from ferrule.lower.steps import Plan
-from ferrule.passes import decompose, optimize
-from ferrule.passes.folding import folding
-from ferrule.rewrite import rewrite
 from ferrule.runtime.arenas import Arenas, WeightSpace
 from ferrule.runtime.pool import MAX_THREADS
 from ferrule.runtime.system import may_use_matrix_registers, usable_cores
@@ -39,6 +27,8 @@ def _can_use_matrix_unit(target: Target) -> bool:
     if not may_use_matrix_registers():
         return False
     with compiling():
+        from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
+
         if not (is_right := gives_right_answers(target)):
             warnings.warn("this processor's matrix unit failed its check, so ferrule does without it", stacklevel=1)
     return is_right
@@ -59,14 +49,13 @@ class Cpu:
         return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
 
     def plan(self, graph: Graph) -> Plan:
-        optimize(graph)
-        # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
-        in_float = (lambda _: False) if has_byte_quads(self.target) or not self.winograd else suits_winograd
-        rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
-        decompose(graph, keep=has_rule)
-        return join_last_maps(interleave(lower(graph, RULES, self)))
+        from ferrule.backends.cpu.planning import plan
+
+        return plan(graph, self)
 
     def build(self, graph: Graph) -> CpuExecutable:
+        from ferrule.backends.cpu.table_writer import write_table
+
         table = write_table(self.plan(graph), self.target)
         self.weights.space = WeightSpace()  # So that nothing but the table holds on to what was packed for it.
         return CpuExecutable(table, self.machine)

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels.tile import Tile
 from ferrule.ir import Array
 from ferrule.runtime.arenas import WeightSpace
+
+if TYPE_CHECKING:
+    from ferrule.backends.cpu.kernels.tile import Tile
 
 
 class Weights:

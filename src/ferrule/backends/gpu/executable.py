@@ -80,7 +80,8 @@ class GpuCall:
     def __init__(self, executable: GpuExecutable, sizes: Mapping[Symbol, int]) -> None:
         self.executable, self.machine, table = executable, executable.machine, executable.table
         memo: dict[Call, Size] = {}
-        self.number: Callable[[Size], Any] = cache(lambda size: substitute(size, sizes, memo))
+        number: Any = cache(lambda size: substitute(size, sizes, memo))
+        self.number: Callable[[Size], int] = number
         if (most := max(map(self.number, table.limited), default=0)) > MAX_POSITIONS:
             raise LimitError(
                 f"a kernel would cover {most} positions, and the limit is {MAX_POSITIONS}; split the batch"

@@ -81,7 +81,7 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
     return Formula.of(result).cast(original.dtype)
 
 
-def lower_byte_product(lowering: Lowering, node: Node) -> Formula:
+def lower_byte_product(lowering: Lowering, node: Node) -> Formula | None:
     assert isinstance(node.op, ByteProduct)
     return lowering.rules[type(node.op.product)](lowering, node)
 

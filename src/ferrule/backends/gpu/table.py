@@ -94,7 +94,7 @@ class _Writer:
         low, high = byte_bounds(array)
         if (low, high) not in self.spans:
             self.spans[low, high] = len(self.table.constants)
-            lowest = np.flip(array, [axis for axis, step in enumerate(array.strides) if step < 0])
+            lowest = np.flip(array, tuple(axis for axis, step in enumerate(array.strides) if step < 0))
             first = as_strided(lowest, (1,), (array.itemsize,))
             self.table.constants.append(as_strided(first.view(np.uint8), (high - low,), (1,)))
         return Place("constant", self.spans[low, high], offset + (array.ctypes.data - low))

@@ -1,0 +1,28 @@
+"""From a graph to the CPU's steps. A start from the cache never imports this, nor the passes and kernels under it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ferrule.backends.cpu.convolution import suits_winograd
+from ferrule.backends.cpu.kernels.dot import has_byte_quads
+from ferrule.backends.cpu.kernels.interleave import interleave
+from ferrule.backends.cpu.kernels.together import join_last_maps
+from ferrule.backends.cpu.quantized import integer_product, quantized_product
+from ferrule.backends.cpu.requantize import requantize_in_one_step
+from ferrule.backends.cpu.rules import RULES, has_rule
+from ferrule.ir import Graph
+from ferrule.lower.lowering import lower
+from ferrule.lower.steps import Plan
+from ferrule.passes import decompose, optimize
+from ferrule.passes.folding import folding
+from ferrule.rewrite import rewrite
+
+
+def plan(graph: Graph, device: Any) -> Plan:
+    optimize(graph)
+    # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
+    in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
+    rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
+    decompose(graph, keep=has_rule)
+    return join_last_maps(interleave(lower(graph, RULES, device)))
