@@ -146,6 +146,15 @@ _NAN_AS_ZERO = of(
 )
 
 
+def _weighted_by_zero(values: Output) -> Output:
+    """Repeated heads are summed before they are repeated, or a whole cache would be copied for this alone."""
+    if _regroups(values):
+        return reshape(_weighted_by_zero(source_of(values)), (*values.shape[:-2], 1, values.shape[-1]))
+    if isinstance(values.op, Broadcast) and source_of(values).shape[-2:] == values.shape[-2:]:
+        return broadcast_to(_weighted_by_zero(source_of(values)), (*values.shape[:-2], 1, values.shape[-1]))
+    return reduce_sum(values * 0, -2, keep=True)
+
+
 @rule(of(MatMul, anything("weights"), anything("values")))
 def recognize_attention(root: Output, weights: Output, values: Output) -> Output | Declined:
     if (softmax := _softmax_before(weights)) is None:
@@ -165,7 +174,7 @@ def recognize_attention(root: Output, weights: Output, values: Output) -> Output
     result = Attention(scores.scale)(*operands)
     if clears_nan:
         # A row of weights is all NaN or has none. Zeros in its place give zero, unless the values are not finite.
-        result = where(is_nan(result), reduce_sum(operands[2] * 0, -2, keep=True), result)
+        result = where(is_nan(result), _weighted_by_zero(operands[2]), result)
     return cast(reshape(result, root.shape), root.dtype)
 
 

@@ -24,11 +24,13 @@ from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
-from ferrule.lower.views import View, permuted, temporary
+from ferrule.lower.views import View, dense_view, permuted, temporary
 from ferrule.ops.windows import Windowed
 
 # With fewer input channels than this, a row of taps is read as one run from a padded copy.
 FEW_CHANNELS = 16
+# So few filters for each input channel would leave most lanes of a product empty. The channels are repeated instead.
+FEW_FILTERS = 4
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
@@ -50,11 +52,23 @@ def slides_over(op: Windowed, source: View, window: Sequence[int]) -> list[Slide
     ]
 
 
-def _lower_window(lowering: Lowering, node: Node, window: Sequence[int], weights: View | None, combine: str) -> Formula:
+def _repeated_channels(lowering: Lowering, pixels: Formula, count: int) -> Formula:
+    if count == 1:
+        return pixels
+    shape = pixels.shape
+    single = Formula.of(lowering.view(pixels)).split(len(shape) - 1, shape[-1], 1)
+    copies = lowering.stored(single.broadcast((*shape, count)), range(len(shape) + 1))
+    return Formula.of(dense_view(copies.address.buffer, (*shape[:-1], shape[-1] * count)))
+
+
+def _lower_window(
+    lowering: Lowering, node: Node, window: Sequence[int], weights: View | None, combine: str, repeats: int = 1
+) -> Formula:
     op, value = node.op, node.output()
     assert isinstance(op, Windowed)
     order, dtype = channels_last(value.rank), register_type(value.dtype)
-    source = lowering.view(lowering.formulas[node.sources[0]].transposed(order).cast(dtype), contiguous=-1)
+    pixels = lowering.formulas[node.sources[0]].transposed(order).cast(dtype)
+    source = lowering.view(_repeated_channels(lowering, pixels, repeats), contiguous=-1)
     result = temporary(dtype, permuted(value.shape, order))
     lowering.emit(Window(Store.plain(result), source, tuple(slides_over(op, source, window)), weights, combine))
     return channels_first(Formula.of(result)).cast(value.dtype)
@@ -71,12 +85,12 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     outputs, depth, *window = map(fixed, node.sources[-1].shape)
     if depth == 0:
         return Formula.filled(value.shape, 0, value.dtype)
-    if depth == 1 and outputs == op.groups > 1:
+    if depth == 1 and op.groups > 1 and outputs <= FEW_FILTERS * op.groups:
         dtype = register_type(value.dtype)
         taps = lowering.reshaped(lowering.formulas[node.sources[1]], (outputs, math.prod(window))).transposed((1, 0))
         array = lowering.constant_array(taps)
         factors = lowering.view(taps.cast(dtype), -1) if array is None else constant_view(array.astype(dtype, "C"))
-        return _lower_window(lowering, node, window, factors, "add")
+        return _lower_window(lowering, node, window, factors, "add", outputs // op.groups)
 
     order = channels_last(value.rank)
     shape, is_padded = permuted(value.shape, order), any(size != 0 for size in (*op.before, *op.after))

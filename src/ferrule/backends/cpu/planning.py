@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from ferrule.backends.cpu import group_norm
 from ferrule.backends.cpu.convolution import suits_winograd
 from ferrule.backends.cpu.kernels.dot import has_byte_quads
 from ferrule.backends.cpu.kernels.interleave import interleave
@@ -23,6 +24,7 @@ def plan(graph: Graph, device: Any) -> Plan:
     optimize(graph)
     # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
     in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
-    rewrite(graph, [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step])
+    quantized = [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step]
+    rewrite(graph, [*quantized, *group_norm.RULES])
     decompose(graph, keep=has_rule)
     return join_last_maps(interleave(lower(graph, RULES, device)))
