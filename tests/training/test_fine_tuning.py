@@ -7,7 +7,7 @@ from training.cases import pattern
 
 import ferrule
 from ferrule import nn, train
-from ferrule.errors import FeedError, GraphError
+from ferrule.errors import FeedError, GraphError, UnsupportedError
 
 TEXT = """
 <ir_version: 9, opset_import: ["": 18]>
@@ -81,3 +81,54 @@ def test_a_fixed_batch_size_is_kept_to():
 def test_an_unknown_name_is_refused():
     with pytest.raises(GraphError, match="head_weight"):
         nn.Imported(loaded(), ["tail*"])
+
+
+def descend(model, x, y):
+    return train.fit(model, x, y, loss=train.mse, optimizer=train.SGD(0.1), epochs=3, device="reference")["loss"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "suffix"), [("spectral", "onnx"), ("spectral", "fb"), ("spectral", "ferrule"), ("recurrent", "onnx")]
+)
+def test_a_saved_model_trains_on_as_the_original_does(kind, suffix, tmp_path):
+    layers = [nn.Spectral(3, 2), nn.flatten] if kind == "spectral" else [nn.GRU(3), nn.LSTM(3, last=True)]
+    model, x, y = nn.Sequential(*layers, nn.LayerNorm(), nn.Dense(2)), pattern((6, 2, 8), 1), pattern((6, 2), 2)
+    path, tuned = tmp_path / f"model.{suffix}", tmp_path / "tuned.onnx"
+    ferrule.save(model.graph(x), path)
+    imported = nn.Imported(ferrule.load(path))
+    assert set(imported.variables()) == set(model.variables())
+    assert descend(imported, x, y) == pytest.approx(descend(model, x, y), rel=1e-4)
+    ferrule.save(imported.graph(), tuned)
+    (output,) = onnxruntime.InferenceSession(tuned).run(None, {"x": x})
+    np.testing.assert_allclose(output, train.predict(model, x, device="reference"), atol=1e-4)
+    assert set(nn.Imported(ferrule.load(tuned)).variables()) == set(model.variables())
+
+
+def test_a_weight_in_a_branch_stays_tied_and_a_filled_tensor_stays_fixed(tmp_path):
+    text = """
+    <ir_version: 9, opset_import: ["": 18]>
+    tied (float[N, 2] x) => (float[N, 2] y) <float[2] w = {1, 2}, int64[1] two = {2}, float low = {-100}> {
+        zeros = ConstantOfShape (two)
+        a = Mul (x, w)
+        b = Add (a, zeros)
+        total = ReduceSum <keepdims = 0> (x)
+        condition = Greater (total, low)
+        y = If (condition) <
+            then_branch = yes () => (float[N, 2] c) { c = Mul (b, w) },
+            else_branch = no () => (float[N, 2] d) { d = Neg (b) }
+        >
+    }
+    """
+    model = nn.Imported(ferrule.load(onnx.parser.parse_model(text).SerializeToString()))
+    w, x, y = nn.Variable([1, 2]), pattern((6, 2), 1), pattern((6, 2), 2)
+    assert list(model.variables()) == ["w"]
+    assert descend(model, x, y) == pytest.approx(descend(lambda x: x * w() * w(), x, y), rel=1e-5)
+    ferrule.save(model.graph(), tmp_path / "tuned.onnx")
+    assert list(nn.Imported(ferrule.load(tmp_path / "tuned.onnx")).variables()) == ["w"]
+
+
+def test_a_result_of_unknown_rank_is_refused(tmp_path):
+    x, y = pattern((6, 2, 8), 1), pattern((6, 3), 2)
+    ferrule.save(nn.RNN(3, last=True).graph(x), tmp_path / "model.fb")
+    with pytest.raises(UnsupportedError, match="known rank"):
+        descend(nn.Imported(ferrule.load(tmp_path / "model.fb")), x, y)

@@ -199,7 +199,7 @@ def test_frozen_weights_stay():
     [
         ({"targets": Y[:20]}, "same number of samples"),
         ({"targets": Y[:, 0]}, "but the targets are"),
-        ({"targets": np.full(21, 2), "loss": train.cross_entropy, "device": "cpu"}, "index 2"),
+        ({"targets": np.full(21, 2), "loss": train.cross_entropy, "device": "cpu"}, "class numbers.*index 2"),
         ({"targets": np.full(21, -1), "loss": train.cross_entropy, "device": "cpu"}, "2 entries"),
         ({"targets": (Y, Y)}, "same tuple or dict"),
         ({"loss": "mse"}, "such as train.mse"),

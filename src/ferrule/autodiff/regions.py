@@ -55,20 +55,20 @@ def _inner_nodes(op: Op) -> Iterator[Node]:
             yield from _inner_nodes(node.op)
 
 
-def _inner_constants(nodes: Iterable[Node]) -> list[Output]:
+def inner_constants(nodes: Iterable[Node]) -> list[Output]:
     return [inner.output() for node in nodes for inner in _inner_nodes(node.op) if isinstance(inner.op, Constant)]
 
 
 def named_in_regions(graph: Graph) -> dict[str, Output]:
     """A value outside for each constant that has a name inside a region."""
-    return {name: value.op().named(name) for value in _inner_constants(graph.nodes()) for name in value.tensor.names}
+    return {name: value.op().named(name) for value in inner_constants(graph.nodes()) for name in value.tensor.names}
 
 
 def stand_for(xs: Iterable[Output], nodes: Iterable[Node]) -> dict[Op, Output]:
     """The constants in the regions of `nodes` that are one of `xs`: those with the same op, or the same name."""
     constants = [x for x in xs if isinstance(x.op, Constant)]
     same = {key: x for x in constants for key in (x.op, *x.tensor.names)}
-    inner = _inner_constants(nodes) if constants else []
+    inner = inner_constants(nodes) if constants else []
     return {value.op: same[key] for value in inner for key in (value.op, *value.tensor.names) if key in same}
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
 from ferrule import ops
+from ferrule.autodiff.regions import inner_constants, stored_in_regions, with_stored_as_inputs
 from ferrule.errors import FeedError, GraphError
 from ferrule.formats.variables import TRAINABLE, stored_array
-from ferrule.ir import Array, Graph, Node, Output, Parameter, Result, Size, TensorType
+from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import originating
 from ferrule.ir.sizes import Symbol
@@ -21,6 +23,8 @@ from ferrule.ops.checks import require
 
 # A tensor with entries this large is an attention mask.
 MASK_SIZE = 1e4
+# What ferrule's writers call a constant of a formula, and integers or booleans that they turn into floats.
+MADE_UP = re.compile(r"(constant|Cast)_\d+")
 
 
 def _readers(value: Output) -> Iterator[tuple[Node, int]]:
@@ -42,17 +46,51 @@ def _is_setting(reader: Node, index: int) -> bool:
     return isinstance(reader.op, ops.Quantize | ops.Dequantize) or reader.op.is_relevant_to_shapes(index)
 
 
+def _is_listed(value: Output) -> bool:
+    return isinstance(value.op, Parameter) or any(origin.startswith("initializer") for origin in value.node.origins)
+
+
 def _is_learnt(value: Output) -> bool:
-    if TRAINABLE in value.rt_info:
-        return bool(value.rt_info[TRAINABLE])
     readers, array = list(_readers(value)), stored_array(value)
     assert array is not None
     # A lone number is most often a constant of a formula, unless the file lists it as a vector among its weights.
-    listed = isinstance(value.op, Parameter) or any(origin.startswith("initializer") for origin in value.node.origins)
-    is_weight = array.size > 1 or (array.ndim > 0 and listed)
+    is_weight = array.size > 1 or (array.ndim > 0 and _is_listed(value))
     if not is_weight or not readers or any(_is_setting(*pair) for pair in readers):
         return False
     return bool(abs(array).max(initial=0) < MASK_SIZE)
+
+
+def _is_filled(value: Output) -> bool:
+    """Whether the file's nodes fill it with one number, as they do a recurrence's first state."""
+    array = stored_array(value)
+    return bool(value.node.origins and not _is_listed(value) and array is not None and (array == array.flat[:1]).all())
+
+
+def _learnt(graph: Graph, stored: Mapping[str, Output]) -> set[str]:
+    """The weights that the file marks as trainable, or if it marks none, those that look so."""
+    if any(TRAINABLE in value.rt_info for value in stored.values()):
+        return {name for name, value in stored.items() if value.rt_info.get(TRAINABLE)}
+    is_ours = "samediff" in graph.metadata or (graph.metadata.get("onnx") or {}).get("producer_name") == "ferrule"
+    fixed = {name for name in stored if is_ours and MADE_UP.fullmatch(name)}
+    if "onnx" in graph.metadata:
+        fixed |= {name for name, value in graph.values().items() if name in stored and _is_filled(value)}
+    return {name for name, value in stored.items() if name not in fixed and _is_learnt(value)}
+
+
+def _lift(graph: Graph, weights: Mapping[str, Output]) -> None:
+    """Make the branches and loops that hold any of these weights read them from outside."""
+    outside = set(graph.nodes())
+    lifted: dict[Op, Output] = {
+        value.op: value if value.node in outside else value.op().named(name)
+        for name, value in sorted(weights.items(), key=lambda pair: pair[1].node in outside)
+        if isinstance(value.op, ops.Constant)
+    }
+    for node in graph.nodes():
+        if stored_in_regions(node.op, lifted):
+            with originating(node.origins):
+                copy = with_stored_as_inputs(node, lifted)
+            for old, new in zip(node.outputs, copy.outputs, strict=True):
+                old.replace(new)
 
 
 class Imported(Module):
@@ -73,23 +111,29 @@ class Imported(Module):
         for name in self._outputs:
             if name not in values:
                 raise GraphError(f"the model has no value named {name!r}; `ferrule inspect` lists what it has")
+        inner = {name: value for value in inner_constants(graph.nodes()) for name in value.tensor.names}
         stored = {
             name: value
-            for name, value in values.items()
+            for name, value in (inner | values).items()
             if (array := stored_array(value)) is not None and array.dtype.kind == "f"
         }
+        learnt = _learnt(graph, stored)
         if trainable is None:
-            names = [name for name, value in stored.items() if _is_learnt(value)]
+            names = [name for name in stored if name in learnt]
         else:
             patterns = [trainable] if isinstance(trainable, str) else list(trainable)
-            names = [name for name in matching(patterns, stored) if name in patterns or _is_learnt(stored[name])]
+            names = [name for name in matching(patterns, stored) if name in patterns or name in learnt]
         for name in names:
             if not stored[name].consumers:
                 raise GraphError(f"no node reads {name!r}, so it cannot train; leave it out")
         first_names = {stored[name]: name for name in reversed(names)}
+        weights = {name: value for value, name in reversed(first_names.items())}
+        _lift(graph, weights)
+        by_name = graph.values()
         self._weights = {
             name: Variable(np.asarray(stored_array(value), np.float32), name=name)
-            for value, name in reversed(first_names.items())
+            for name, value in weights.items()
+            if name in by_name  # A weight that has one name outside a loop and another inside trains under the outer.
         }
 
     def _children(self) -> Iterable[tuple[Any, Any]]:
@@ -111,9 +155,13 @@ class Imported(Module):
         return results if len(results) > 1 else next(iter(results.values()))
 
     def graph(self, example: Any = None) -> Graph:
-        """The loaded graph with the present weights. Its inputs, outputs, names and metadata are as they were."""
+        """The loaded graph with the present weights. Its inputs, outputs, weight names and metadata are as before."""
         graph = self._graph.copy()
         by_name = graph.values()
+        trained = {by_name[name] for name in self._weights}
+        for value in by_name.values() if "onnx" in graph.metadata else ():
+            if value not in trained and _is_filled(value) and value.dtype.kind == "f" and _is_learnt(value):
+                value.tensor.names = []  # Exported under a name, it would pass for a weight the next time.
         for name, variable in self._weights.items():
             node, array = by_name[name].node, variable.value.astype(by_name[name].dtype, copy=False)
             old = node.op

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Output
+from ferrule.ir.node import originating
 from ferrule.nn.layers import checked_indices
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32
@@ -38,7 +39,8 @@ def _labels(predicted: Output, expected: Output) -> Output | None:
     labels = expected[..., None] if expected.rank < predicted.rank else expected
     require(_fits(predicted[..., :1], labels), f"the model gives {predicted.type}, but the labels are {expected.type}")
     classes = predicted.shape[-1]
-    labels = ops.take(ops.iota(classes), checked_indices(labels, classes))  # Checks the range.
+    with originating(["the class numbers of the targets, which count from 0"]):  # The gather checks their range.
+        labels = ops.take(ops.iota(classes), checked_indices(labels, classes))
     return ops.reshape(labels, (*predicted.shape[:-1], 1))
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from ferrule import ops
 from ferrule.api import compile
 from ferrule.compiler import Program
-from ferrule.errors import FeedError, GraphError
-from ferrule.ir import Array, DType, Graph, Output
+from ferrule.errors import FeedError, GraphError, UnsupportedError
+from ferrule.ir import Array, DType, Graph, Output, TensorType
 from ferrule.nn.graphs import GraphBatch, Graphs, Sequences
 from ferrule.nn.module import Module, named_outputs
 from ferrule.nn.ports import BATCH, ArrayPort, Feeds, Port, SequencePort, Signature, in_order
@@ -121,6 +121,12 @@ class Objective:
                 )
             predicted = (
                 predicted.vertices if isinstance(predicted, Graphs) else ops.gather(predicted.values, places[:2])
+            )
+        if not isinstance(predicted.type, TensorType):
+            raise UnsupportedError(
+                f"the model gives {predicted.type}, and a loss needs a tensor of known rank; if the model is from a "
+                "file, choose an earlier value with outputs=, or use a file whose inputs have shapes and that has no "
+                "tensor arrays"
             )
         return [at_least_float32(predicted), expected]
 
