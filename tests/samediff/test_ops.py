@@ -12,6 +12,7 @@ from samediff.sketches import Sketch, floats
 
 import ferrule
 from ferrule import ops
+from ferrule.autodiff import stop_gradient
 from ferrule.errors import UnsupportedError
 from ferrule.formats.samediff.naming import LOGIC, numbered_ops
 from ferrule.formats.samediff.operations import ENTRIES
@@ -242,3 +243,17 @@ def test_ops_that_samediff_lacks_are_refused_together(tmp_path):
     with pytest.raises(UnsupportedError, match=r"(?s)no form for.*Det.*StringNormalizer"):
         ferrule.save(ferrule.load(data), tmp_path / "model.fb")
     assert (tmp_path / "model.fb").read_bytes() == b"old"
+
+
+def test_a_stopped_gradient_stays_stopped(tmp_path):
+    x = ferrule.parameter("x", np.float32, X.shape)
+    ferrule.save(ferrule.Graph([x], {"y": x * stop_gradient(x)}), tmp_path / "model.fb")
+    backward = ferrule.grad(ferrule.load(tmp_path / "model.fb"))
+    np.testing.assert_equal(ferrule.compile(backward, "reference").run({"x": X})["d_x"], X)
+
+
+def test_weights_in_an_early_release_s_order_are_refused():
+    sketch = Sketch()
+    sketch.op("conv2d", floats(1, 3, 8, 8), floats(5, 3, 3, 3), i=(3, 3, 1, 1, 0, 0, 1, 1, 0, 0))
+    with pytest.raises(ferrule.FerruleError, match=r"the window is \[3, 3\].*\[5, 3\]"):
+        sketch.run()

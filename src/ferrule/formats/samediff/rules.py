@@ -22,6 +22,7 @@ from ferrule.ir.sizes import product
 from ferrule.ir.types import BOOL, FLOAT32, INT32, INT64, highest, is_float, lowest
 from ferrule.ops import dynamic
 from ferrule.ops.checks import broadcast_shapes
+from ferrule.ops.derivatives import StopGradient
 from ferrule.ops.known import constant_scalar
 from ferrule.ops.opaque import Deferred, Host, If, Loop
 from ferrule.ops.recurrence import Recurrence
@@ -100,6 +101,11 @@ def _cast(write: Exporter, node: Node, op: ops.Cast) -> Tensor:
 @_rule(ops.Bitcast)
 def _bitcast(write: Exporter, node: Node, op: ops.Bitcast) -> Tensor:
     return write.draft.op("bitcast", write.inputs(node), op.dtype, integers=(number_of(op.dtype),))
+
+
+@_rule(StopGradient)
+def _stop_gradient(write: Exporter, node: Node, op: StopGradient) -> Tensor:
+    return write.draft.op("stop_gradient", write.inputs(node))
 
 
 @_rule(Sizes)

@@ -13,7 +13,7 @@ from ferrule.formats.samediff.entries.arithmetic import promoted
 from ferrule.formats.samediff.entries.registry import ENTRIES, nd4j_op
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
-from ferrule.ir.sizes import fixed, product
+from ferrule.ir.sizes import fixed, may_be_same, product
 from ferrule.ops.checks import normalize_axes, normalize_axis, require
 from ferrule.ops.movement import along_axis
 
@@ -112,12 +112,18 @@ def _window(arguments: Arguments, x: Output, axes: int) -> tuple[tuple[int, ...]
 def _convolve(
     axes: int, depthwise: bool, arguments: Arguments, x: Output, weights: Output, bias: Output | None = None
 ) -> Output:
-    _, movement, (is_last, form, *_) = _window(arguments, x, axes)
+    window, movement, (is_last, form, *_) = _window(arguments, x, axes)
     require_rank(weights, "the weights", axes + 2)
     require(form in (0, 1, 2), f"there is no format of weights {form}")
     spatial = range(axes)
     orders = [[axes + 1, axes, *spatial], range(axes + 2), [0, axes + 1, *(axis + 1 for axis in spatial)]]
     weights, groups = ops.transpose(weights, orders[form]), 1
+    # Early releases kept the weights in another order when the channels came first, and did not say so.
+    require(
+        all(stated <= 0 or may_be_same(stated, size) for stated, size in zip(window, weights.shape[2:], strict=True)),
+        f"the window is {list(window)}, but weights of format {form} have {list(weights.shape[2:])}; "
+        "save the graph with a later ND4J",
+    )
     if depthwise:
         multiplier, groups = weights.shape[0], fixed(weights.shape[1])
         weights = ops.reshape(ops.move_axis(weights, 1, 0), [groups * multiplier, 1, *weights.shape[2:]])

@@ -21,17 +21,23 @@ from ferrule.formats.samediff.entries.registry import (
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_natural, may_be_same, product, same
-from ferrule.ir.types import FLOAT32, INT32
+from ferrule.ir.types import FLOAT32, INT32, is_float
 from ferrule.ops.checks import normalize_axis, require
+from ferrule.ops.derivatives import StopGradient
 from ferrule.ops.movement import slice_axis
 from ferrule.ops.sources import size_tensor
 
 _COLUMN_MAJOR, _ROW_MAJOR = ord("f"), ord("c")
 
 
-@nd4j_op("identity", "identity_n", "stop_gradient")
+@nd4j_op("identity", "identity_n")
 def identity(arguments: Arguments, *values: Output) -> Sequence[Output]:
     return values
+
+
+@nd4j_op("stop_gradient")
+def stop_gradient(arguments: Arguments, x: Output) -> Output:
+    return StopGradient()(x) if is_float(x.dtype) else x
 
 
 @nd4j_op("assign")
