@@ -217,7 +217,7 @@ def failure_of(code, **variables):
 
 
 def test_what_is_missing_is_named(tmp_path):
-    assert "ferrule[opencl]" in failure_of("sys.modules['pyopencl'] = None; ferrule.compile(graph, 'opencl')")
+    assert "pip install pyopencl" in failure_of("sys.modules['pyopencl'] = None; ferrule.compile(graph, 'opencl')")
     assert "pocl-opencl-icd" in failure_of("ferrule.compile(graph, 'opencl')", OCL_ICD_VENDORS=str(tmp_path))
 
 

@@ -26,7 +26,7 @@ class History(dict[str, list[float]]):
         try:
             from matplotlib.figure import Figure
         except ImportError:
-            raise UnsupportedError("plotting needs Matplotlib; pip install 'ferrule[plot]'") from None
+            raise UnsupportedError("plotting needs Matplotlib; pip install matplotlib") from None
         names = [name for name in self if not name.startswith(VALIDATION)] or ["loss"]
         figure = Figure(figsize=(4.5 * len(names), 3.5), layout="constrained")
         for name, panel in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):

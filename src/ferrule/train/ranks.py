@@ -81,7 +81,7 @@ def _world() -> Ranks:
             return Ranks()
         raise UnsupportedError(
             f"this is one of {announced} MPI processes, but MPI cannot be used ({error}); "
-            "pip install 'ferrule[mpi]', or pass distributed=False to train each apart"
+            "pip install mpi4py, or pass distributed=False to train each apart"
         ) from None
     if MPI.COMM_WORLD.size == 1 < announced:
         raise UnsupportedError(

@@ -21,7 +21,7 @@ def pyopencl() -> Any:
         import pyopencl
     except ImportError as error:
         raise UnsupportedError(
-            f"the opencl device needs pyopencl ({error}); install it with `pip install 'ferrule[opencl]'`"
+            f"the opencl device needs pyopencl ({error}); install it with `pip install pyopencl`"
         ) from None
     return pyopencl
 
