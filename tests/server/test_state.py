@@ -47,6 +47,14 @@ def test_a_token_copies_no_cache_and_compiles_nothing():
     assert max(np.prod(work.shape) for work, _, _ in program._trace({"tokens": [3]})) <= 32
 
 
+def test_one_token_gets_code_of_its_own_after_several_prompts():
+    program, counts = ferrule.compile(decoder(), state=LINKS), []
+    for length in (5, 9, 4, 1, 1, 6, 1):
+        program.run({"tokens": [1] * length})
+        counts.append(program.compilations)
+    assert counts == [1, 2, 2, 3, 3, 3, 3]
+
+
 @on_each_device
 def test_saving_restoring_and_resetting(device):
     program = ferrule.compile(decoder(), device, state=LINKS, shapes={"tokens": ["n"]})

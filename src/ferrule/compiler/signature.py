@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Hashable, Sequence
 from dataclasses import dataclass
 
-from ferrule.ir.sizes import Assumptions, Size, Symbol, as_symbol, fresh_symbol
+from ferrule.ir.sizes import Assumptions, Guard, Size, Symbol, as_symbol, fresh_symbol
 
 
 @dataclass(frozen=True)
@@ -63,5 +63,7 @@ def generalize(
         symbol = as_symbol(size)
         assert symbol is not None
         assumptions.examples[symbol] = abs(number)
+        if number >= 0 and position not in expected_to_vary:
+            assumptions.guards[Guard(size - 1, is_equality=True, answer=False)] = None
         sizes.append(size if number >= 0 else -size)
     return Signature(observation.form, tuple(sizes), assumptions)
