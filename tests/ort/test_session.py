@@ -9,6 +9,7 @@ import onnxruntime
 import pytest
 from as_a_user import COUNTER, TESTS, floats, model_bytes, python
 
+import ferrule
 from ferrule import errors, ort
 
 LOOKUP = model_bytes("g (float[N,2] x, int64[?] i) => (float[?,2] y, float[N,2] z) { y = Gather(x, i) z = Neg(x) }")
@@ -211,3 +212,10 @@ def test_the_shared_cases():
         pytest.skip("../shared is not beside the checkout")
     right, _, total, _ = python("-B", script, "ferrule.ort")[0].split()
     assert right == total
+
+
+def test_a_model_that_is_not_from_onnx_is_refused(tmp_path):
+    x = ferrule.parameter("x", np.float32, [2])
+    ferrule.save(ferrule.Graph([x], {"y": -x}), tmp_path / "built.ferrule")
+    with pytest.raises(ferrule.errors.UnsupportedError, match="did not come from ONNX"):
+        ort.InferenceSession(tmp_path / "built.ferrule")

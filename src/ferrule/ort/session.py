@@ -14,7 +14,7 @@ from ferrule import api
 from ferrule.compiler.feeds import unknown_name
 from ferrule.compiler.pending import PendingRun
 from ferrule.compiler.program import Program
-from ferrule.errors import FerruleError
+from ferrule.errors import FerruleError, UnsupportedError
 from ferrule.ort.binding import IOBinding
 from ferrule.ort.options import RunOptions, SessionOptions
 from ferrule.ort.providers import CPU, CUDA, ProviderOptions, Providers, choose_device
@@ -60,6 +60,8 @@ class InferenceSession:
                 warnings.warn(f"ferrule writes no file for SessionOptions.{option}", stacklevel=2)
         try:
             graph = api.load(path_or_bytes)
+            if "onnx" not in graph.metadata:
+                raise UnsupportedError("this model did not come from ONNX; run it with ferrule.compile, or convert it")
             self._program = api.compile(graph, device, threads=max(options.intra_op_num_threads, 0) or None)
         except FerruleError as error:
             raise translated(error) from None
