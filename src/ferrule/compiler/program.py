@@ -171,7 +171,7 @@ class Program:
         absent = {name: value for name, value in source.inputs.items() if name not in names}
         stored = [name for name, value in absent.items() if getattr(value.op, "default", None) is not None]
         optional = [name for name, value in absent.items() if getattr(value.type, "kind", None) == "optional"]
-        if missing := sorted(absent.keys() - stored - set(optional), key=list(absent).index):
+        if missing := [name for name in absent if name not in stored and name not in optional]:
             raise missing_inputs(missing)
         if stored:
             source = source.derived(f"constants {stored}", partial(_with_constants, names=stored))

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ferrule import ops
+from ferrule.backends.cpu.convolution import channels_first, channels_last, slides_over
+from ferrule.backends.cpu.kernels.product import Slide
 from ferrule.backends.cpu.kernels.reduce import Reduction
 from ferrule.backends.cpu.quantized import ByteProduct
 from ferrule.backends.cpu.scalar import register_type
 from ferrule.backends.gpu import tuning
 from ferrule.backends.gpu.kernels.product import LocalProduct, RegisterProduct
-from ferrule.backends.gpu.kernels.window import Slide, Window
+from ferrule.backends.gpu.kernels.window import Window
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Node, Output
 from ferrule.ir.sizes import ceil_divide, fixed, product
@@ -22,8 +23,7 @@ from ferrule.ir.types import FLOAT16, FLOAT32
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
-from ferrule.lower.views import View, inverse, permuted, temporary
-from ferrule.ops.windows import Windowed
+from ferrule.lower.views import View, permuted, temporary
 
 # On a GPU, a product of no more rows is a reduction: a tile would leave most of the device idle.
 FEW_ROWS = 2
@@ -144,19 +144,11 @@ def _panels(lowering: Lowering, sides: Sides, width: int) -> View:
     return packed
 
 
-def _slides(op: Windowed, source: View, window: Sequence[int]) -> tuple[Slide, ...]:
-    return tuple(
-        Slide(taps, op.strides[axis], op.dilations[axis], op.before[axis], extent, source.strides[axis + 1])
-        for axis, taps in enumerate(window)
-        for extent in [None if op.before[axis] == op.after[axis] == 0 else source.shape[axis + 1]]
-    )
-
-
 def _channels_last(lowering: Lowering, formula: Formula, value: Output) -> tuple[View, View, Formula]:
     """The input with channels last, a result to match, and that result with its channels first."""
-    order = (0, *range(2, value.rank), 1)
+    order = channels_last(value.rank)
     result = temporary(register_type(value.dtype), permuted(value.shape, order))
-    back = Formula.of(result).transposed(inverse(order)).cast(value.dtype)
+    back = channels_first(Formula.of(result)).cast(value.dtype)
     return lowering.view(formula.transposed(order), contiguous=-1), result, back
 
 
@@ -164,7 +156,7 @@ def lower_pool(lowering: Lowering, node: Node) -> Formula:
     op, value = node.op, node.output()
     assert isinstance(op, ops.Pool)
     source, result, back = _channels_last(lowering, lowering.formulas[node.sources[0]], value)
-    lowering.emit(Window(Store.plain(result), source, _slides(op, source, op.window), None, op.combine))
+    lowering.emit(Window(Store.plain(result), source, tuple(slides_over(op, source, op.window)), None, op.combine))
     return back
 
 
@@ -176,7 +168,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
         return Formula.filled(value.shape, 0, value.dtype)
     sides, groups, rank = sides_of(lowering, node), op.groups, value.rank
     source, result, back = _channels_last(lowering, sides.left, value)
-    slides = _slides(op, source, window)
+    slides = tuple(slides_over(op, source, window))
     if depth == 1 and outputs == groups > 1:
         order = (*range(1, rank - 1), 0)
         if sides.weights is None:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
+from ferrule.backends.cpu.convolution import slides_over
+from ferrule.backends.cpu.kernels.product import Slide
 from ferrule.backends.gpu import products
 from ferrule.backends.gpu.cuda.attention import MAX_WIDTH, TensorAttention
 from ferrule.backends.gpu.cuda.product import TensorProduct, tensor_tiles
 from ferrule.backends.gpu.cuda.ptx import is_turing
 from ferrule.backends.gpu.cuda.warps import CHUNK
-from ferrule.backends.gpu.kernels.window import Slide
 from ferrule.backends.gpu.rules import RULES as SHARED_RULES
 from ferrule.backends.gpu.tuning import kernel_key
 from ferrule.ir import DType, Node
@@ -101,7 +102,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula | None:
     flat = lowering.reshaped(Formula.of(weights), (groups, outputs // groups, product(window) * depth))
     result, slides = (
         temporary(value.dtype, permuted(value.shape, order)),
-        products._slides(op, source, [*map(fixed, window)]),
+        tuple(slides_over(op, source, [*map(fixed, window)])),
     )
     strides = (depth * (groups > 1), source.strides[0], *(0 for _ in slides), 1)
     left = View(source.address, (groups, *result.shape[:-1], depth), strides)

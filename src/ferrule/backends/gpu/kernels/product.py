@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ferrule.backends.cpu.emitter import Writer
+from ferrule.backends.cpu.kernels.product import Slide
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.backends.gpu.kernels.window import Slide, reach
+from ferrule.backends.gpu.kernels.window import reach
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.llvm.builder import Index, Pointer, Value

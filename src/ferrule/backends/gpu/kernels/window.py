@@ -9,24 +9,12 @@ from typing import Any
 
 from ferrule.backends.cpu import scalar
 from ferrule.backends.cpu.emitter import Writer
+from ferrule.backends.cpu.kernels.product import Slide
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.ir import Size
 from ferrule.llvm.builder import Index, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import View
 from ferrule.ops.reduction import neutral
-
-
-@dataclass(frozen=True)
-class Slide:
-    """A window along one axis, whose elements are `step` apart. `extent` is None if no tap can fall outside."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: Size
-    extent: Size | None
-    step: Size
 
 
 def reach(
