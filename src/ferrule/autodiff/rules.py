@@ -16,7 +16,7 @@ from ferrule.ir.sizes import larger, product
 from ferrule.ir.types import INT64
 from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import RelaxedCast, at_least_float32
 from ferrule.ops.indexing import indices_along_axis
 from ferrule.ops.layers import LogSoftmax
 from ferrule.ops.movement import positions, with_size
@@ -230,7 +230,7 @@ def _normalize(op: ops.Normalize, index: int, g: Output, y: Output, x: Output) -
 
 RULES: dict[type, Callable[..., Output | Piece]] = {
     ops.Elementwise: elementwise,
-    ops.Cast: lambda op, index, g, y, x: ops.cast(g, x.dtype),
+    **dict.fromkeys([ops.Cast, RelaxedCast], lambda op, index, g, y, x: ops.cast(g, x.dtype)),
     ops.Reshape: lambda op, index, g, y, x: ops.reshape(g, x.shape),
     ops.Broadcast: lambda op, index, g, y, x: sum_to(g, x.shape),
     ops.Transpose: _transpose,

@@ -24,6 +24,7 @@ BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
+SHORT_FLOATS = (FLOAT16, BFLOAT16)
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 40

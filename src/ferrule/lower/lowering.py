@@ -201,7 +201,7 @@ class Lowering:
                 operands = [self.broadcast(formula, shape) for formula in inputs]
                 return apply(op.function, dtype, operands, Site(str(node)) if divides else None)
             case ops.Cast() | ops.Bitcast():
-                return apply(op.name.lower(), dtype, inputs)
+                return apply("cast" if isinstance(op, ops.Cast) else "bitcast", dtype, inputs)
             case ops.Reshape():
                 return self.reshaped(inputs[0], shape)
             case ops.Transpose():

@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike
 from ferrule.errors import DivisionError, ShapeError
 from ferrule.ir import Array, DType, Op, Output, TensorType
 from ferrule.ir.sizes import Expression
-from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, STRING, highest, is_float, is_integer, lowest
+from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, SHORT_FLOATS, STRING, highest, is_float, is_integer, lowest
 from ferrule.ops.checks import broadcast_shapes, common_dtype, require
 from ferrule.ops.sources import constant, size_tensor
 
@@ -163,6 +163,11 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class RelaxedCast(Cast):
+    """A cast that only restores a tensor's type. Float16 and bfloat16 stay float32 until they must be stored."""
+
+
+@dataclass(frozen=True)
 class Bitcast(Op):
     """The same bits read as another type of the same width."""
 
@@ -179,6 +184,11 @@ class Bitcast(Op):
 
 def cast(x: Output, dtype: DTypeLike) -> Output:
     return x if x.dtype == np.dtype(dtype) else Cast(np.dtype(dtype))(x)
+
+
+def relaxed_cast(x: Output, dtype: DTypeLike) -> Output:
+    """`cast`, except that the rounding to float16 or bfloat16 may be skipped."""
+    return RelaxedCast(np.dtype(dtype))(x) if x.dtype != dtype and dtype in SHORT_FLOATS else cast(x, dtype)
 
 
 def bitcast(x: Output, dtype: DTypeLike) -> Output:

@@ -29,7 +29,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ir.graph", "Parameter Result"),
     **_rows("ir.types", "OpaqueType TensorType"),
     **_rows("ops.derivatives", "ConvWeightGradient PoolWinners StopGradient Unpool"),
-    **_rows("ops.elementwise", "Bitcast Cast Elementwise"),
+    **_rows("ops.elementwise", "Bitcast Cast Elementwise RelaxedCast"),
     **_rows("ops.indexing", "Gather Scatter"),
     **_rows("ops.layers", "Attention Gelu LogSoftmax Normalize Softmax"),
     **_rows("ops.movement", "Broadcast Concat Reshape Slice Transpose"),

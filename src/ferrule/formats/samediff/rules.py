@@ -23,6 +23,7 @@ from ferrule.ir.types import BOOL, FLOAT32, INT32, INT64, highest, is_float, low
 from ferrule.ops import dynamic
 from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.derivatives import StopGradient
+from ferrule.ops.elementwise import RelaxedCast
 from ferrule.ops.known import constant_scalar
 from ferrule.ops.opaque import Deferred, Host, If, Loop
 from ferrule.ops.recurrence import Recurrence
@@ -88,6 +89,7 @@ def _elementwise(write: Exporter, node: Node, op: ops.Elementwise) -> Tensor:
     return write.draft.op(name, [write(source) for source in sources], result.dtype)
 
 
+@_rule(RelaxedCast)
 @_rule(ops.Cast)
 def _cast(write: Exporter, node: Node, op: ops.Cast) -> Tensor:
     (x,) = node.sources

@@ -13,7 +13,7 @@ from ferrule.formats.onnx.element_types import NUMBERS
 from ferrule.formats.onnx.export.scope import Scope, Written, exports
 from ferrule.ir import DType, Output
 from ferrule.ir.types import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, is_float, is_integer
-from ferrule.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise
+from ferrule.ops.elementwise import FUNCTIONS, Bitcast, Cast, Elementwise, RelaxedCast
 from ferrule.ops.known import constant_scalar
 from ferrule.ops.movement import Reshape
 from ferrule.ops.products import MatMul
@@ -112,7 +112,7 @@ def _shift(scope: Scope, function: str, x: Output, count: Output) -> Written:
     return scope.emit("BitShift", x * ops.cast(ops.less(count, 64), UINT64), count & 63, direction=direction)
 
 
-@exports(Cast)
+@exports(Cast, RelaxedCast)
 def cast(scope: Scope, op: Cast, x: Output) -> Written:
     if op.dtype.kind == "V" and is_integer(op.dtype) and is_float(x.dtype):
         return ops.cast(ops.cast(x, INT32), op.dtype)  # ONNX would round.
