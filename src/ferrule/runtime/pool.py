@@ -20,7 +20,7 @@ from ferrule.llvm import jit
 from ferrule.llvm.target import Target
 from ferrule.runtime import scheduler
 from ferrule.runtime.scheduler import Pool, Seat
-from ferrule.runtime.system import function_address, yield_function
+from ferrule.runtime.system import function_address, unpinned, yield_function
 
 MAX_THREADS = 256
 
@@ -56,7 +56,7 @@ class ThreadPool:
         allocate = _python_function("PyThread_allocate_lock", ctypes.c_size_t)
         acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_size_t, ctypes.c_int)
         start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_size_t, ctypes.c_size_t)
-        with self.starting:
+        with self.starting, unpinned():
             while self.threads < threads:
                 seat = Pool.SEATS + Seat.SIZE * self.threads
                 self.threads += 1

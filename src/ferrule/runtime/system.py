@@ -7,8 +7,10 @@ import gc
 import math
 import mmap
 import os
+import re
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -16,37 +18,78 @@ import numpy as np
 
 from ferrule.errors import LimitError
 from ferrule.ir import Array
+from ferrule.runtime import cgroups
 
 HUGE_PAGE = 2 << 20
 
 
+def allowed_processors() -> set[int]:
+    """Those of the whole process. Linux keeps a set for each thread, and OpenMP may have pinned the caller to one."""
+    if sys.platform != "linux":
+        return set(range(os.cpu_count() or 1))
+    allowed = os.sched_getaffinity(0)
+    if len(allowed) != os.cpu_count():
+        with suppress(OSError):
+            allowed |= _openmp_places()
+            for thread in os.listdir("/proc/self/task"):
+                with suppress(ProcessLookupError):
+                    allowed |= os.sched_getaffinity(int(thread))
+    return allowed
+
+
+def _openmp_places() -> set[int]:
+    """GNU OpenMP pins a thread as soon as it is loaded, and then it alone remembers what the process was given."""
+    processors: set[int] = set()
+    for path in set(re.findall(rb" (/.*/libgomp[^/\n]*)", Path("/proc/self/maps").read_bytes())):
+        with suppress(OSError, AttributeError):
+            library = ctypes.CDLL(os.fsdecode(path), os.RTLD_NOLOAD)
+            for place in range(library.omp_get_num_places()):
+                members = (ctypes.c_int * library.omp_get_place_num_procs(place))()
+                library.omp_get_place_proc_ids(place, members)
+                processors.update(members)
+    return processors
+
+
+@contextmanager
+def unpinned() -> Iterator[None]:
+    """A thread inherits its starter's processors. Those that start in this block get all of the process's."""
+    if sys.platform != "linux" or (own := os.sched_getaffinity(0)) == (allowed := allowed_processors()):
+        yield
+        return
+    try:
+        with suppress(OSError):
+            os.sched_setaffinity(0, allowed)
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setaffinity(0, own)
+
+
 def usable_cores() -> int:
     """The least of the processors that this process may use, the physical cores among them, and its quota."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+    allowed = allowed_processors()
     count = len(allowed)
     with suppress(OSError):
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         count = len({Path(topology.format(processor)).read_text() for processor in allowed})
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
-            count = min(count, math.ceil(quota / period)) if quota > 0 else count
-    return max(count, 1)
+    return math.ceil(min(count, cgroups.cpu_quota()))
 
 
 @cache
-def physical_memory() -> float:
+def usable_memory() -> float:
+    """The lesser of the machine's memory and this process's quota."""
     try:
-        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        installed: float = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     except (AttributeError, OSError, ValueError):
-        return math.inf
+        installed = math.inf
+    return min(installed, cgroups.memory_quota())
 
 
 def require_memory(size: int) -> None:
     """Systems promise more memory than they have, and kill the process that takes them at their word."""
-    if size > physical_memory():
+    if size > usable_memory():
         raise LimitError(
-            f"the run needs {size / 2**30:.1f} GiB and this machine has {physical_memory() / 2**30:.1f} GiB; "
+            f"the run needs {size / 2**30:.1f} GiB and this process may use {usable_memory() / 2**30:.1f} GiB; "
             "check the sizes of the inputs"
         )
 
