@@ -140,6 +140,49 @@ def test_external_data_in_a_model_hub_cache(tmp_path):
     np.testing.assert_array_equal(run(tmp_path / "snapshot" / "model.onnx")[0], X)
 
 
+def hub_snapshot(cache, shared):
+    """As the hub's client lays a model out. The blobs of `shared` files link on, into the whole cache's store."""
+    repository = cache / "models--owner--name"
+    for folder in (snapshot := repository / "snapshots/0123/onnx", repository / "blobs"):
+        folder.mkdir(parents=True)
+    for blob, name, content in [("1a", "model.onnx", external(location="data")), ("2b", "data", X.tobytes())]:
+        if name in shared:
+            (cache / "blobs" / blob).mkdir(parents=True)
+            (cache / "blobs/.huggingface-shared-blobs").write_text("1\n")
+            (repository / "blobs" / blob).symlink_to(f"../../blobs/{blob}/{blob}")
+        (repository / "blobs" / blob).write_bytes(content)
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    return snapshot
+
+
+@pytest.mark.parametrize("shared", [(), ["data"], ["model.onnx"], ["model.onnx", "data"]], ids=str)
+def test_external_data_in_blobs_that_a_hub_cache_shares(tmp_path, shared):
+    snapshot = hub_snapshot(tmp_path / "hub", shared)
+    (tmp_path / "current").symlink_to(snapshot)
+    for name in ("model.onnx", "data"):
+        (tmp_path / name).symlink_to(snapshot / name)
+    for folder in (snapshot, tmp_path / "current", tmp_path):
+        np.testing.assert_array_equal(run(folder / "model.onnx")[0], X)
+    np.testing.assert_array_equal(load_onnx(external(location="data"), data_folder=snapshot).outputs["w"].op.value, X)
+
+
+@pytest.mark.parametrize("fault", ["climbs", "links elsewhere", "store is unmarked", "store is a link"])
+def test_a_hub_cache_opens_only_its_blobs(tmp_path, fault):
+    snapshot = hub_snapshot(tmp_path, ["data"])
+    if fault == "climbs":
+        (snapshot / "model.onnx").write_bytes(external(location="../../../blobs/2b"))
+    elif fault == "links elsewhere":
+        (tmp_path / "blobs/2b/2b").rename(tmp_path / "other")
+        (tmp_path / "blobs/2b/2b").symlink_to(tmp_path / "other")
+    elif fault == "store is unmarked":
+        (tmp_path / "blobs/.huggingface-shared-blobs").unlink()
+    else:
+        (tmp_path / "blobs").rename(tmp_path / "other")
+        (tmp_path / "blobs").symlink_to(tmp_path / "other")
+    with pytest.raises(ModelError, match="outside"):
+        load_onnx(snapshot / "model.onnx")
+
+
 def test_bad_external_data(tmp_path):
     folder = tmp_path / "model"
     folder.mkdir()

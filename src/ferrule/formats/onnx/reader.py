@@ -10,6 +10,7 @@ from typing import Any
 
 from ferrule.errors import LimitError, MissingFileError, ModelError, UnsupportedError
 from ferrule.formats.onnx.element_types import NAMES, dtype_of
+from ferrule.formats.onnx.hub_cache import blob_folders
 from ferrule.formats.onnx.records import (
     MAX_NESTING,
     Declared,
@@ -21,13 +22,14 @@ from ferrule.formats.onnx.records import (
 )
 from ferrule.formats.onnx.tensors import LFS_ADVICE, LFS_POINTER, TensorReader
 from ferrule.formats.onnx.wire import Blob, DamagedError, Message, Span
+from ferrule.ir import Array
 
 # AttributeProto's field for each of its types, for old files that do not state the type.
 _ATTRIBUTE_FIELDS = {2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9}
 
 
 def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
-    folders = [] if data_folder is None else [data_folder]
+    folders = [] if data_folder is None else [data_folder, *blob_folders(data_folder)]
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         if not os.path.exists(path):
@@ -36,8 +38,8 @@ def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
             raise ModelError(f"{path} is not a file; name the .onnx file itself")
         try:
             with path.open("rb") as file:
-                # In a model hub's cache the model and its data are both links into one other folder.
-                return _read(file, str(path), folders or [path.parent, path.resolve().parent])
+                # A model that is a link may have its data linked into the same other folder.
+                return _read(file, str(path), folders or [path.parent, path.resolve().parent, *blob_folders(path)])
         except OSError as error:
             if isinstance(error, ModelError):
                 raise
@@ -47,6 +49,13 @@ def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
     if not isinstance(source, bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     return _read(io.BytesIO(source), "the buffer", folders)
+
+
+def read_tensor(path: Path) -> tuple[str, Array]:
+    """The name and the elements of a file that holds one TensorProto."""
+    with path.open("rb") as file:
+        message = Message(Span(file, 0, file.seek(0, os.SEEK_END)))
+        return message.text(8), TensorReader([path.parent]).dense(message)
 
 
 def _serialized(message: Any) -> bytes:
