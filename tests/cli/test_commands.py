@@ -32,8 +32,8 @@ def command(tmp_path, monkeypatch, capsys):
     (tmp_path / "dense.onnx").write_bytes(DENSE)
     (tmp_path / "text.onnx").write_bytes(TEXT)
 
-    def run(line, status=0):
-        monkeypatch.setattr(sys, "argv", ["ferrule", *line.split()])
+    def run(line, *words, status=0):
+        monkeypatch.setattr(sys, "argv", ["ferrule", *line.split(), *words])
         with pytest.raises(SystemExit) as exit:
             main()
         printed = capsys.readouterr()
@@ -81,6 +81,42 @@ def test_made_up_inputs_suit_a_text_model(command, option, shape):
     assert saved["ids"].shape == shape and 1 < saved["ids"].max() < 50
     assert np.array_equal(saved["mask"], np.ones(shape))
     assert np.array_equal(saved["positions"], np.tile(np.arange(shape[1]), (shape[0], 1)))
+
+
+@pytest.mark.parametrize(
+    "spelt",
+    [
+        *("2X8", "2\N{MULTIPLICATION SIGN}8", "2 x 8", "2*8", "2, 8", "2 8", "[2,8]", "[2, 8]", "(2,8)", " (2, 8,) "),
+        *("int64[2, 8]", "torch.Size([2, 8])", "input_ids = [2, 8]"),
+    ],
+)
+def test_shapes_as_people_type_them(command, spelt):
+    assert "ids  int64[2, 8]" in command("run text.onnx --device reference --shape", spelt)
+
+
+@pytest.mark.parametrize("spelt", ["", "[2,8", "(2,8]", "2,,8", "2x", "[-1, 8]", "2.5x8"])
+def test_what_is_no_shape_is_refused(command, spelt):
+    assert "not a shape" in command("run text.onnx --shape", spelt, status=2)
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [
+        ("-i set/input_0.pb -i set/input_1.pb", ["", ""]),
+        ("-i set/input_1.pb -i set/input_0.pb", ["old_a", "old_b"]),
+        ("-i set", ["", ""]),
+        ("-i set", ["b", "a"]),
+        ("-i b=set/input_0.pb -i a=set/input_1.pb", ["b", "a"]),
+    ],
+)
+def test_onnx_test_data_is_read(command, tmp_path, given, names):
+    onnx.save(model("g (float[2] a, float[2] b) => (float[2] y) { y = Sub(a, b) }"), "difference.onnx")
+    (tmp_path / "set").mkdir()
+    values = {"a": floats(2), "b": floats(2, seed=1)}
+    for number, (name, positional) in enumerate(zip(names, values, strict=True)):
+        onnx.save_tensor(onnx.numpy_helper.from_array(values[name[-1:] or positional], name), f"set/input_{number}.pb")
+    command(f"run difference.onnx {given} -o y.npy --device reference")
+    assert np.array_equal(np.load("y.npy"), values["a"] - values["b"])
 
 
 @pytest.mark.parametrize(
@@ -137,6 +173,11 @@ def test_host_ops_and_sequences_are_shown(command):
         ("run hf:owner/repository", "hf:OWNER/REPO/FILE"),
         ("run dense.onnx -i absent.npy", "cannot read absent.npy"),
         ("run dense.onnx -i junk.npy", "not a whole .npy"),
+        ("run dense.onnx -i junk.pb", "not a whole ONNX tensor"),
+        ("run dense.onnx -i empty.pb", "not a whole ONNX tensor"),
+        ("run dense.onnx -i absent.pb", "cannot read absent.pb"),
+        ("run dense.onnx -i input_1.pb", "numbered beyond"),
+        ("run dense.onnx -i unfilled", "no input_0.pb"),
         ("run dense.onnx -i pickled.npy", "no objects"),
         ("run dense.onnx -i pickled.npz", "no objects"),
         ("run dense.onnx -i wide.npy", "must be float32"),
@@ -159,6 +200,10 @@ def test_host_ops_and_sequences_are_shown(command):
 )
 def test_mistakes_get_a_message_and_a_status(command, tmp_path, line, words):
     (tmp_path / "junk.npy").write_text("neither an array nor a model")
+    (tmp_path / "junk.pb").write_bytes(DENSE)
+    (tmp_path / "empty.pb").touch()
+    (tmp_path / "unfilled").mkdir()
+    onnx.save_tensor(onnx.numpy_helper.from_array(floats(1, 4)), "input_1.pb")
     (tmp_path / "kept.npy").write_text("earlier results")
     onnx.save(model("g (float x) => (float y) { a = Imagined(x) y = Invented(a) }"), "unknown.onnx")
     np.save("pickled.npy", np.array([{}]))

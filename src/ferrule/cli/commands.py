@@ -31,7 +31,8 @@ Inputs = Annotated[
     typer.Option(
         "--input",
         "-i",
-        help="FILE.npz, FILE.npy, NAME=FILE.npy or NAME=JSON. Repeatable. Inputs that are left out are random.",
+        help="FILE, NAME=FILE, NAME=JSON or a folder of input_N.pb. A file is .npy, .npz or .pb. Repeatable. "
+        "Inputs that are left out are random.",
     ),
 ]
 Shapes = Annotated[

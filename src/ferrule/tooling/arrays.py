@@ -1,18 +1,20 @@
-"""Inputs from, and results to, NumPy's files. Nothing is ever pickled or unpickled."""
+"""Inputs from NumPy's and ONNX's files, and results to NumPy's. Nothing is ever pickled or unpickled."""
 
 from __future__ import annotations
 
 import json
+import os
+import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ferrule.compiler.feeds import as_argument, unknown_name
-from ferrule.errors import FeedError
+from ferrule.errors import FeedError, FerruleError
 from ferrule.files import atomic_write
 from ferrule.ir import Array, DType, Graph
 from ferrule.ir.types import FLOAT32, STRING
@@ -22,10 +24,10 @@ SUFFIXES = (".npy", ".npz")
 
 
 def read_inputs(graph: Graph, specifications: Sequence[str]) -> dict[str, Any]:
-    """Feeds from `FILE.npz`, `NAME=FILE.npy`, `NAME=JSON`, or `FILE.npy` for the first input that has none yet."""
+    """Feeds from `FILE`, `FOLDER`, `NAME=FILE` or `NAME=JSON`."""
     feeds: dict[str, Any] = {}
     for specification in specifications:
-        for name, value in _entries(specification, [name for name in required_inputs(graph) if name not in feeds]):
+        for name, value in _entries(specification, graph, feeds):
             if name not in graph.inputs:
                 raise unknown_name("input", name, graph.inputs)
             if name in feeds:
@@ -37,23 +39,54 @@ def read_inputs(graph: Graph, specifications: Sequence[str]) -> dict[str, Any]:
     return feeds
 
 
-def _entries(specification: str, unfed: Sequence[str]) -> list[tuple[str, Any]]:
+def _entries(specification: str, graph: Graph, fed: Collection[str]) -> list[tuple[str, Any]]:
     name, separator, text = specification.partition("=")
-    if not separator or (specification.endswith(SUFFIXES) and Path(specification).exists()):
+    if not separator or os.path.exists(specification):
         name, text = "", specification
-    elif not text.endswith(SUFFIXES):
+    elif not text.lower().endswith((*SUFFIXES, ".pb")):
         try:
             return [(name, json.loads(text))]
         except (ValueError, RecursionError):
-            raise FeedError(f"input {name!r} is given as {text!r}; name a .npy file, or write JSON") from None
-    content = _read(Path(text))
+            raise FeedError(f"input {name!r} is given as {text!r}; name a .npy or .pb file, or write JSON") from None
+    path = Path(os.path.expanduser(text))
+    if os.path.isdir(text) and not name:
+        if not (files := sorted(path.glob("input_*.pb"))):
+            raise FeedError(f"the folder {text} has no input_0.pb; name a file, or a folder such as test_data_set_0")
+        return [_stored_tensor(file, "", graph, fed) for file in files]
+    if path.suffix.lower() == ".pb":
+        return [_stored_tensor(path, name, graph, fed)]
+    content = _read(path)
     if isinstance(content, dict):
         if name and name not in content:
             raise FeedError(f"{text} has no array named {name!r}; it has {list(content)}")
         return [(name, content[name])] if name else list(content.items())
-    if not name and not unfed:
-        raise FeedError(f"every input has a value before {text} is reached; write NAME={text}")
-    return [(name or unfed[0], content)]
+    return [(name or _first_unfed(path, graph, fed), content)]
+
+
+def _first_unfed(path: Path, graph: Graph, fed: Collection[str]) -> str:
+    if not (unfed := [name for name in required_inputs(graph) if name not in fed]):
+        raise FeedError(f"every input has a value before {path} is reached; write NAME={path}")
+    return unfed[0]
+
+
+def _stored_tensor(path: Path, name: str, graph: Graph, fed: Collection[str]) -> tuple[str, Array]:
+    """Test data often has no name, or one that its model has since lost. The file's number then says whose it is."""
+    from ferrule.formats.onnx.reader import read_tensor
+
+    try:
+        stored, array = read_tensor(path)
+    except FerruleError as error:
+        raise FeedError(f"{path} is not a whole ONNX tensor (a TensorProto): {error}") from None
+    except OSError as error:
+        raise FeedError(f"cannot read {path}: {error.strerror or error}") from None
+    if name or stored in graph.inputs:
+        return name or stored, array
+    if not (numbered := re.fullmatch("input_([0-9]+)", path.stem)):
+        return _first_unfed(path, graph, fed), array
+    unstored = [other for other, value in graph.inputs.items() if getattr(value.op, "default", None) is None]
+    if int(numbered[1]) >= len(unstored):
+        raise FeedError(f"{path} is numbered beyond the model's inputs, {unstored}; write NAME={path}")
+    return unstored[int(numbered[1])], array
 
 
 def _read(path: Path) -> Array | dict[str, Array]:

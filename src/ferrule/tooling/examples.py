@@ -60,9 +60,9 @@ def _requested(inputs: Mapping[str, Output], shapes: Sequence[str]) -> tuple[dic
     declared = ", ".join(f"{name} {value.type}" for name, value in list(inputs.items())[:8]) or "none"
     for text in shapes:
         name, _, spelt = text.rpartition("=")
-        if not re.fullmatch(r"[0-9]{1,18}([x,][0-9]{1,18})*", spelt):
+        name = name if name in inputs or name in labels else name.strip()
+        if (shape := _parsed_shape(spelt)) is None:
             raise FeedError(f"--shape {text} is not a shape; write it as 1x3x224x224 or 1,3,224,224")
-        shape = tuple(map(int, re.split("[x,]", spelt)))
         if name in inputs:
             chosen[name] = shape
         elif name in labels and len(shape) == 1:
@@ -72,6 +72,16 @@ def _requested(inputs: Mapping[str, Output], shapes: Sequence[str]) -> tuple[dic
         else:
             raise FeedError(f"--shape {text} fits no input or size; the inputs still to be made are: {declared}")
     return chosen, named
+
+
+def _parsed_shape(text: str) -> Sizes | None:
+    """Sizes as people type them, or as ferrule, NumPy and PyTorch print them."""
+    text = text.strip()
+    enclosed = re.fullmatch(r"(?:[a-z]\w*)?\[(.*)\]|(?:torch\.Size)?\(\[(.*)\]\)|\((.*)\)", text)
+    if enclosed and not (text := "".join(enclosed.groups("")).strip()):
+        return ()
+    sizes = re.split(r"\s*[xX\N{MULTIPLICATION SIGN}*,]\s*|\s+", text.removesuffix(",").rstrip())
+    return tuple(map(int, sizes)) if all(re.fullmatch("[0-9]{1,18}", size) for size in sizes) else None
 
 
 def _fits(value: Output, shape: Sizes) -> bool:
