@@ -219,3 +219,13 @@ def test_a_model_that_is_not_from_onnx_is_refused(tmp_path):
     ferrule.save(ferrule.Graph([x], {"y": -x}), tmp_path / "built.ferrule")
     with pytest.raises(ferrule.errors.UnsupportedError, match="did not come from ONNX"):
         ort.InferenceSession(tmp_path / "built.ferrule")
+
+
+def test_what_a_session_reports_cannot_be_changed():
+    reports = []
+    for session in sessions(DESCRIBED):
+        held, about = session.get_inputs()[0], session.get_modelmeta()
+        held.shape[1] = session.get_outputs()[0].shape[2] = 5
+        about.custom_metadata_map.clear()
+        reports.append((described([held, *session.get_inputs(), *session.get_outputs()]), about.custom_metadata_map))
+    assert reports[0] == reports[1]

@@ -22,13 +22,21 @@ from ferrule.ort.translation import translated
 from ferrule.ort.values import OrtValue, unwrapped
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class NodeArg:
     """An input or output as the file declares it. A size is a number, a name or None."""
 
     name: str
     type: str
-    shape: list[int | str | None]
+    _shape: tuple[int | str | None, ...]
+
+    @property
+    def shape(self) -> list[int | str | None]:
+        """A new list each time, since callers fill in the open sizes."""
+        return list(self._shape)
+
+    def __repr__(self) -> str:
+        return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
 
 @dataclass(frozen=True)
@@ -39,7 +47,11 @@ class ModelMetadata:
     domain: str
     description: str
     version: int
-    custom_metadata_map: dict[str, str]
+    _custom_metadata_map: dict[str, str]
+
+    @property
+    def custom_metadata_map(self) -> dict[str, str]:
+        return dict(self._custom_metadata_map)
 
 
 class InferenceSession:
@@ -68,13 +80,13 @@ class InferenceSession:
         declared = graph.metadata["onnx"]
         self._inputs, self._initializers, self._outputs = (
             [
-                NodeArg(name, type, [options._named_sizes.get(size, size) for size in shape])
+                NodeArg(name, type, tuple(options._named_sizes.get(size, size) for size in shape))
                 for name, type, shape in declared[role]
             ]
             for role in ("inputs", "overridable_initializers", "outputs")
         )
         self._output_names = [value.name for value in self._outputs]
-        self._metadata = ModelMetadata(*(declared[field.name] for field in fields(ModelMetadata)))
+        self._metadata = ModelMetadata(*(declared[field.name.lstrip("_")] for field in fields(ModelMetadata)))
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
