@@ -64,7 +64,7 @@ def _squared(value: Output) -> Output | None:
 
 def _mean_square(value: Output) -> _Statistic | None:
     mean = _mean(value)
-    return _Statistic(x, mean.axes) if mean and (x := _squared(mean.x)) else None
+    return _Statistic(x, mean.axes) if mean and (x := _squared(mean.x)) is not None else None
 
 
 def _centred(value: Output) -> _Statistic | None:
@@ -88,7 +88,7 @@ def _variance(value: Output) -> _Statistic | None:
     if function_of(value) != "subtract":
         return None
     square, mean_value = _mean_square(value.node.sources[0]), _squared(_bare(value.node.sources[1]))
-    return square if mean_value and square == _mean(mean_value) else None
+    return square if mean_value is not None and square == _mean(mean_value) else None
 
 
 _SPREAD = _reshaped(either(anything("spread") + constant("epsilon"), anything("spread")))

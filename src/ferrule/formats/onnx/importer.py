@@ -53,15 +53,15 @@ class Body:
     @property
     def variables(self) -> list[Output]:
         """The captured values that a region must be given. Constants are built again inside it."""
-        return [value for value in self.captured.values() if value and not isinstance(value.op, Constant)]
+        return [value for value in self.captured.values() if value is not None and not isinstance(value.op, Constant)]
 
     def detached(self) -> Body:
         """The body for a region of its own, whose `variables` are new parameters."""
         captured = dict(self.captured)
         for name, value in captured.items():
-            if value and isinstance(value.op, Constant):
+            if value is not None and isinstance(value.op, Constant):
                 captured[name] = value.op().named(name)
-            elif value:
+            elif value is not None:
                 captured[name] = Parameter(f"outer {name}", renew_symbols(value.type))()
         return Body(self.graph, captured, dataclasses.replace(self.context, regions=self.context.regions + 1))
 

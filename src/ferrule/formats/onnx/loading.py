@@ -49,7 +49,7 @@ def _build(model: ModelRecord) -> Graph:
             scope[name] = inputs[name] = Parameter(name, _input_type(name, declared, default), default)()
     outputs = build_nodes(record, scope, Context(model.opsets, model.functions))
     for name, value in scope.items():
-        if name and value:
+        if name and value is not None:
             value.named(name)
     listed = [_listed(name, declared, inputs[name]) for name, declared in record.inputs if name in inputs]
     about = {

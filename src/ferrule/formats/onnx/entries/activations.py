@@ -10,11 +10,12 @@ from ferrule.formats.onnx.entries.movement import flatten
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ops.checks import normalize_axis
+from ferrule.ops.elementwise import as_value
 from ferrule.ops.movement import along_axis, positions
 
 
 def _leak(x: Output, slope: Output | float) -> Output:
-    return ops.where(ops.less_equal(x, 0), x * slope, x)
+    return ops.where(ops.less_equal(x, 0), x * as_value(slope, x.dtype), x)
 
 
 @onnx_op("LeakyRelu")

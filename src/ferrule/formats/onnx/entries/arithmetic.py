@@ -25,7 +25,7 @@ _UNARY: dict[str, Callable[[Output], Output]] = {
     "Not": ops.bitwise_not,
     "BitwiseNot": ops.bitwise_not,
     "IsNaN": ops.is_nan,
-    "Reciprocal": lambda x: 1 / x,
+    "Reciprocal": lambda x: ops.divide(1, x),
     "Erf": lambda x: ops.erf(x) if is_float(x.dtype) else ops.cast(ops.erf(as_real(x)), x.dtype),
 }
 
@@ -97,7 +97,8 @@ for _name in _VARIADIC:
 
 @onnx_op("Mean")
 def mean(first: Output, *others: Output, consumed_inputs: Ints = ()) -> Output:
-    return ops.cast(functools.reduce(ops.add, map(widen, others), widen(first)) / (1 + len(others)), first.dtype)
+    total = functools.reduce(ops.add, map(widen, others), widen(first))
+    return ops.cast(ops.divide(total, 1 + len(others)), first.dtype)
 
 
 @onnx_op("Mod")

@@ -109,7 +109,9 @@ def attention_with_broadcast_mask(
     """Here a mask of one column serves all keys. Later versions take it to hide all but the first."""
     require_rank(keys, "K", 3, 4)
     if mask is not None and (mask.rank == 0 or same(mask.shape[-1], 1)):
-        mask = ops.broadcast_to(mask, (*mask.shape[:-1], keys.shape[-2] + (past_keys.shape[-2] if past_keys else 0)))
+        mask = ops.broadcast_to(
+            mask, (*mask.shape[:-1], keys.shape[-2] + (0 if past_keys is None else past_keys.shape[-2]))
+        )
     return attention(
         *(queries, keys, values, mask, past_keys, past_values),
         is_causal=is_causal,
@@ -160,7 +162,7 @@ def causal_conv_with_state(
     batch, channels, length = x.shape
     shaped(weights, (channels, 1, weights.shape[2]), "the weight")
     kept = (weights.shape[2] - 1) * dilation
-    past = past or ops.full((batch, channels, kept), 0, x.dtype)
+    past = ops.full((batch, channels, kept), 0, x.dtype) if past is None else past
     shaped(past, (batch, channels, kept), "past_state")
     whole = ops.concat([past, x], 2)
     y = ops.conv(at_least_float32(whole), at_least_float32(weights), dilations=dilation, groups=fixed(channels))

@@ -92,6 +92,10 @@ def sequence_at(sequence: Output, position: Output) -> Output:
     return on_host("SequenceAt", _at, [sequence, position], TENSOR)[0]
 
 
+def _given(value: Output | None) -> list[Output]:
+    return [] if value is None else [value]
+
+
 def _inserted(sequence: Any, item: Any, position: Any = None) -> list[Any]:
     index = _place(position, len(_checked(sequence)), spare=1)
     require(not sequence or sequence[0].dtype == item.dtype, "the items of a sequence must have one element type")
@@ -101,8 +105,8 @@ def _inserted(sequence: Any, item: Any, position: Any = None) -> list[Any]:
 @onnx_op("SequenceInsert", since=11)
 def sequence_insert(sequence: Output, item: Output, position: Output | None = None) -> Output:
     if (items := _items(sequence)) is not None and _is_fixed(position) and len(items) < MAX_ITEMS_IN_GRAPH:
-        return sequence_of(*_inserted(items, item, position and known(position)))
-    return on_host("SequenceInsert", _inserted, [sequence, item, *filter(None, [position])], SEQUENCE)[0]
+        return sequence_of(*_inserted(items, item, None if position is None else known(position)))
+    return on_host("SequenceInsert", _inserted, [sequence, item, *_given(position)], SEQUENCE)[0]
 
 
 def _erased(sequence: Any, position: Any = None) -> list[Any]:
@@ -113,8 +117,8 @@ def _erased(sequence: Any, position: Any = None) -> list[Any]:
 @onnx_op("SequenceErase", since=11)
 def sequence_erase(sequence: Output, position: Output | None = None) -> Output:
     if (items := _items(sequence)) is not None and _is_fixed(position):
-        return sequence_of(*_erased(items, position and known(position)))
-    return on_host("SequenceErase", _erased, [sequence, *filter(None, [position])], SEQUENCE)[0]
+        return sequence_of(*_erased(items, None if position is None else known(position)))
+    return on_host("SequenceErase", _erased, [sequence, *_given(position)], SEQUENCE)[0]
 
 
 def _concatenated(sequence: Any, *, axis: int, new_axis: bool) -> Array:
@@ -159,7 +163,7 @@ def _part_sizes(total: Size, parts: Output | None) -> Sequence[Size] | None:
 def split_to_sequence(x: Output, parts: Output | None = None, *, axis: int = 0, keepdims: int = 1) -> Output:
     axis, keep = normalize_axis(axis, x.rank), bool(keepdims) or parts is not None
     if (sizes := _part_sizes(x.shape[axis], parts)) is None:
-        return on_host("SplitToSequence", _split, [x, *filter(None, [parts])], SEQUENCE, axis=axis, keep=keep)[0]
+        return on_host("SplitToSequence", _split, [x, *_given(parts)], SEQUENCE, axis=axis, keep=keep)[0]
     return sequence_of(*(piece if keep else squeeze(piece, axis) for piece in split(x, axis, sizes)))
 
 
@@ -192,7 +196,7 @@ def _nothing() -> None:
 
 @onnx_op("Optional", since=15)
 def optional(content: Output | None = None, *, type: Declared | None = None) -> Output:
-    return content or on_host("Optional", _nothing, [], OpaqueType("optional"))[0]
+    return on_host("Optional", _nothing, [], OpaqueType("optional"))[0] if content is None else content
 
 
 def _may_be_empty(value: Output) -> bool:

@@ -141,7 +141,8 @@ def _loop_step(
 @onnx_op("Loop")
 def loop(trips: Output | None = None, condition: Output | None = None, *first: Output, body: Body) -> Sequence[Output]:
     trips = constant(highest(INT64), INT64) if trips is None else _scalar(trips, INT64, "the trip count")
-    results = repeat(_loop_step, body, trips, first, condition=condition and _scalar(condition, BOOL, "the condition"))
+    condition = None if condition is None else _scalar(condition, BOOL, "the condition")
+    results = repeat(_loop_step, body, trips, first, condition=condition)
     declared = [declared for _, declared in body.graph.outputs[1 + len(first) :]]
     return [*results[: len(first)], *map(_as_declared_if_empty, results[len(first) :], declared)]
 

@@ -26,7 +26,7 @@ def unravel(flat: Output, shape: Sequence[Size]) -> list[Output]:
     for size in reversed(shape[1:]):
         divisor = as_value(larger(size, 1), INT64)
         coordinates.append(ops.remainder(flat, divisor))
-        flat = flat / divisor
+        flat = ops.divide(flat, divisor)
     return [flat, *reversed(coordinates)]
 
 

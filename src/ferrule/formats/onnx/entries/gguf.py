@@ -72,8 +72,8 @@ def _with_floors(codes: Output, b: Blocks, start: int, steps: Output, floors: Ou
 def _with_six_bit_scales(codes: Output, b: Blocks) -> Output:
     """Eight steps and eight floors. The last four of each keep their top bits above the first four."""
     steps, floors, rest = (ops.cast(b.bytes(start, start + 4), INT32) for start in (4, 8, 12))
-    steps = ops.concat([steps % 64, rest % 16 + steps / 64 * 16], 1)
-    floors = ops.concat([floors % 64, rest / 16 + floors / 64 * 16], 1)
+    steps = ops.concat([steps % 64, rest % 16 + ops.divide(steps, 64) * 16], 1)
+    floors = ops.concat([floors % 64, ops.divide(rest, 16) + ops.divide(floors, 64) * 16], 1)
     return _with_floors(codes, b, 0, steps, floors)
 
 
@@ -99,7 +99,7 @@ def _iq4_xs(b: Blocks) -> Output:
 def _tq1_0(b: Blocks) -> Output:
     """A byte is a fraction of 256, whose digits in base 3 are the codes."""
     digits = [
-        ops.cast(b.bytes(start, stop), INT32) * 3**place % 256 * 3 / 256 - 1
+        ops.divide(ops.cast(b.bytes(start, stop), INT32) * 3**place % 256 * 3, 256) - 1
         for start, stop, places in ((0, 32, 5), (32, 48, 5), (48, 52, 4))
         for place in range(places)
     ]

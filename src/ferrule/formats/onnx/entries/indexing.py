@@ -59,9 +59,9 @@ def _scatter(x: Output, indices: Sequence[Output], updates: Output, reduction: s
         return ops.cast(ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), "add") / counts, x.dtype)
     # Quotients and remainders are summed apart, so that a sum which would overflow still has its mean.
     old, new, shares = ops.cast(x, wide), ops.cast(updates, wide), ops.gather(counts, indices)
-    whole = ops.scatter(old / counts, indices, new / shares, "add")
+    whole = ops.scatter(ops.divide(old, counts), indices, ops.divide(new, shares), "add")
     rest = ops.scatter(ops.remainder(old, counts), indices, ops.remainder(new, shares), "add")
-    return ops.cast(whole + (rest - rest % counts) / counts, x.dtype)
+    return ops.cast(whole + ops.divide(rest - rest % counts, counts), x.dtype)
 
 
 @onnx_op("Scatter", "ScatterElements")

@@ -91,7 +91,7 @@ def linear_attention(
         require((value is not None) == (word in update_rule), f"{role} is needed by the {word} rules, and only those")
     require(not v_num_heads or q_num_heads == kv_num_heads, "v_num_heads needs equal numbers of query and key heads")
     require_rank(queries, "the query", 3)
-    (batch, tokens, _), dtype, state_dtype = queries.shape, queries.dtype, (past or queries).dtype
+    (batch, tokens, _), dtype, state_dtype = queries.shape, queries.dtype, (queries if past is None else past).dtype
     heads, chunk = v_num_heads or kv_num_heads, 1 if tokens == 1 or output_count > 2 else CHUNK
     chunks, repeats = ceil_divide(tokens, chunk), fixed(share(heads, kv_num_heads))
 
@@ -99,7 +99,7 @@ def linear_attention(
         """Padding has no key, rate or decay, so it leaves the state as it is."""
         x = split_heads(ops.cast(shaped(x, (batch, tokens, *x.shape[-1:]), "an input for each token"), FLOAT32), count)
         if repeats > 1:
-            x = ops.take(x, ops.iota(count * repeats) / repeats, 1)
+            x = ops.take(x, ops.divide(ops.iota(count * repeats), repeats), 1)
         shape = (batch, heads, share(x.shape[1], heads), chunks, chunk, x.shape[3])
         return ops.move_axis(ops.reshape(resized(x, 2, chunks * chunk), shape), 3, 0)
 
@@ -108,7 +108,7 @@ def linear_attention(
     shape = (batch, heads, keys.shape[-1], values.shape[-1])
     start = ops.full(shape, 0, FLOAT32) if past is None else shaped(ops.cast(past, FLOAT32), shape, "past_state")
     decay = ops.full((chunks, 1, 1, 1, chunk, 1), 0, FLOAT32) if decay is None else chunked(decay, heads)
-    rates = beta and chunked(ops.broadcast_to(beta, (batch, tokens, heads)), heads)
+    rates = None if beta is None else chunked(ops.broadcast_to(beta, (batch, tokens, heads)), heads)
     result, history = _scan(start[:, :, None], queries, keys, values, decay, rates)
     result = ops.reshape(ops.move_axis(result, 0, 3), (batch, heads * queries.shape[3], chunks * chunk, shape[3]))
     result = merge_heads(ops.narrow(result, 2, 0, tokens)) * (scale or max(fixed(shape[2]), 1) ** -0.5)

@@ -263,13 +263,13 @@ def group_query_attention(
             positions = ops.where(ops.equal(size_tensor(total), tokens), positions[0, 0] + ops.iota(tokens), positions)
         cosines, sines = look_up(cosines, positions), look_up(sines, positions)
         queries, keys = (rotate(x, cosines, sines, rotary_interleaved) for x in (queries, keys))
-    capacity = larger(total, past_key.shape[2] if past_key else 0)
+    capacity = larger(total, 0 if past_key is None else past_key.shape[2])
     keys, values = _written(past_key, keys, starts, capacity), _written(past_value, values, starts, capacity)
     window = band(tokens, capacity, starts, max(local_window_size - 1, -1), 0 if causal else -1)
     last = ops.take(ops.iota(capacity), unwrapped(counts - 1, capacity))  # Checks that each sequence fits the cache.
     visible = all_of([window, ops.less_equal(ops.iota(capacity), per_batch(last))])
     bias = hide(None if bias is None else resized(bias, -1, capacity), visible, queries.dtype)
-    sinks = head_sink or (ops.constant([0], queries.dtype) if smooth_softmax == 1 else None)
+    sinks = ops.constant([0], queries.dtype) if head_sink is None and smooth_softmax == 1 else head_sink
     attending = Attending(queries, keys, values, scale or None, bias, softcap, sinks, blind_rows=local_window_size > 0)
     return [merge_heads(attending.result()), keys, values]
 

@@ -18,7 +18,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import INT32
 from ferrule.ops.checks import normalize_axis, require
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import as_value, at_least_float32
 
 EPSILON = 1e-12
 
@@ -67,7 +67,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Output:
     result = _matrices(a, transA, transBatchA) @ _matrices(b, transB, transBatchB)
-    return result if alpha == 1 else result * alpha
+    return result if alpha == 1 else result * as_value(alpha, result.dtype)
 
 
 @onnx_op("FusedGemm", domain=MICROSOFT)
@@ -157,7 +157,8 @@ def embed_layer_normalization(
 ) -> tuple[Output, Output, Output]:
     require_rank(tokens, "input_ids", 2)
     require((segments is None) == (segment_table is None), "segment_ids and segment_embedding must be given together")
-    total = look_up(token_table, tokens) + look_up(position_table, positions or ops.iota(tokens.shape[1]))
+    positions = ops.iota(tokens.shape[1]) if positions is None else positions
+    total = look_up(token_table, tokens) + look_up(position_table, positions)
     if segments is not None and segment_table is not None:
         total = total + look_up(segment_table, segments)
     counts = ops.full(tokens.shape[:1], 0, INT32)

@@ -73,7 +73,7 @@ def quantized_gemm(
     sums, step = plus(sums, bias), product_scale(a_scale * alpha, b_scale)
     if scale is None:
         return ops.cast(sums, step.dtype) * step
-    return requantize(sums, step, scale, zero or ops.constant(0, a.dtype))
+    return requantize(sums, step, scale, ops.constant(0, a.dtype) if zero is None else zero)
 
 
 def _real(x: Output, scale: Output, zero: Output | None) -> Output:
@@ -256,8 +256,8 @@ def gather_block_quantized(
     require(block_size >= 0, f"the block size {block_size} is negative")
     if data.dtype == UINT8:
         _require_whole_codes(bits)
-        data, zeros = unpack_bytes(data, bits), zeros and unpack_bytes(zeros, bits)
-        zeros = zeros or ops.full(scales.shape, 1 << bits - 1, UINT8)
+        data = unpack_bytes(data, bits)
+        zeros = ops.full(scales.shape, 1 << bits - 1, UINT8) if zeros is None else unpack_bytes(zeros, bits)
     data = whole_bytes(data) if is_integer(data.dtype) else ops.cast(data, scales.dtype)
     count, block = data.shape[axis], block_size or larger(data.shape[blocked], 1)
     scales = ops.broadcast_to(scales, with_size(data.shape, blocked, ceil_divide(data.shape[blocked], block)))
@@ -269,9 +269,11 @@ def gather_block_quantized(
 
     def chosen(parameter: Output) -> Output:
         if blocked == axis:
-            return ops.take(parameter, rows / block, axis)
+            return ops.take(parameter, ops.divide(rows, block), axis)
         place = blocked if blocked < axis else blocked - data.rank
-        return ops.take(ops.take(parameter, rows, axis), ops.iota(data.shape[blocked]) / block, place)
+        return ops.take(ops.take(parameter, rows, axis), ops.divide(ops.iota(data.shape[blocked]), block), place)
 
-    real = dequantized(ops.take(data, rows, axis), chosen(scales), zeros and chosen(whole_bytes(zeros)))
+    real = dequantized(
+        ops.take(data, rows, axis), chosen(scales), None if zeros is None else chosen(whole_bytes(zeros))
+    )
     return ops.where(ops.reshape(inside, (*inside.shape, *[1] * after)), real, 0)

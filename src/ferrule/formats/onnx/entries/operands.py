@@ -13,7 +13,7 @@ MICROSOFT = "com.microsoft"
 
 def refuse_options(**used: object) -> None:
     """Raise if any of these attributes or inputs is in use."""
-    if names := [name for name, value in used.items() if value]:
+    if names := [name for name, value in used.items() if isinstance(value, Output) or value]:
         raise UnsupportedError(f"{' and '.join(names)} cannot be used with ferrule; export the model without it")
 
 

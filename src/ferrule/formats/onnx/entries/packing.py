@@ -37,7 +37,7 @@ def _numbers(digits: Output, radix: int, places: int, count: Size) -> Output:
 
 
 def _digits(numbers: Output, radix: int, places: int) -> Output:
-    return _flattened(numbers[..., None] / [radix**place for place in range(places)] % radix)
+    return _flattened(ops.divide(numbers[..., None], [radix**place for place in range(places)]) % radix)
 
 
 def _code(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:

@@ -11,6 +11,7 @@ from ferrule.formats.onnx.entries.arguments import as_real, require_rank, shaped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import is_float
+from ferrule.ops.elementwise import as_value
 from ferrule.ops.opaque import Host
 
 
@@ -37,10 +38,10 @@ def gemm(
     if not is_float(a.dtype) and (alpha % 1 or beta % 1):
         result = as_real(result)
     if alpha != 1:
-        result = result * alpha
+        result = result * as_value(alpha, result.dtype)
     if c is not None and beta != 0:
         c = ops.cast(within(c, result), result.dtype)
-        result = result + (c if beta == 1 else c * beta)
+        result = result + (c if beta == 1 else c * as_value(beta, c.dtype))
     return ops.cast(result, a.dtype)
 
 

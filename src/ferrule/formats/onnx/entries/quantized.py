@@ -34,7 +34,7 @@ def spread(parameter: Output, x: Output, axis: int, block_size: int = 0) -> Outp
         return along_axis(parameter, axis, x.rank)
     blocks = ceil_divide(x.shape[axis], block_size)
     shaped(parameter, with_size(x.shape, axis, blocks), f"a scale or zero point for blocks of {block_size}")
-    return ops.take(parameter, ops.iota(x.shape[axis]) / block_size, axis)
+    return ops.take(parameter, ops.divide(ops.iota(x.shape[axis]), block_size), axis)
 
 
 def _arithmetic_type(dtype: DType) -> DType:

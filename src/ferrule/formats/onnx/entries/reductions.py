@@ -31,7 +31,7 @@ def _mean(x: Output, axes: Ints) -> Output:
     if is_float(x.dtype):
         return ops.reduce_mean(x, axes, keep=True)
     wide = x if x.dtype.itemsize == 8 else ops.cast(x, INT64)
-    return _sum(wide, axes) / larger(product(x.shape[axis] for axis in axes), 1)
+    return ops.divide(_sum(wide, axes), larger(product(x.shape[axis] for axis in axes), 1))
 
 
 def _log_sum_exp(x: Output, axes: Ints) -> Output:

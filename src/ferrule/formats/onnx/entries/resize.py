@@ -113,7 +113,7 @@ class Resampling:
         repeats = self.transform == "asymmetric" and self.rounding == "floor"
         repeats |= self.transform in _CENTERED and self.rounding.startswith("round")
         if repeats and (factor := stretch.whole_factor):
-            return ops.take(x, ops.iota(stretch.new) / factor, stretch.axis)
+            return ops.take(x, ops.divide(ops.iota(stretch.new), factor), stretch.axis)
         rounding = self.rounding
         if rounding == "by_direction":
             divisor, multiplier = stretch.ratio

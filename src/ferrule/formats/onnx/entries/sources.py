@@ -78,13 +78,13 @@ def _steps(start: Output, limit: Output, delta: Output) -> Output:
         span = ops.cast(limit, FLOAT64) - ops.cast(start, FLOAT64)
         count = ops.ceil(span / ops.cast(delta, FLOAT64))
         # Floats divide by zero in silence, so an integer division reports it.
-        return ops.count_up(ops.cast(count, INT64) / ops.cast(ops.not_equal(delta, 0), INT64))
+        return ops.count_up(ops.divide(ops.cast(count, INT64), ops.cast(ops.not_equal(delta, 0), INT64)))
     start, limit, delta = (ops.cast(bound, INT64) for bound in (start, limit, delta))
     try:
         (first,), (end,), (step,) = map(known_sizes, (start, limit, delta))
         return ops.iota(larger(ceil_divide(end - first, step) if step > 0 else ceil_divide(first - end, -step), 0))
     except Undecided:
-        return ops.count_up((limit - start + delta - ops.sign(delta)) / delta)
+        return ops.count_up(ops.divide(limit - start + delta - ops.sign(delta), delta))
 
 
 @onnx_op("Range")

@@ -78,7 +78,7 @@ def elementwise(scope: Scope, op: Elementwise, *inputs: Output) -> Written:
         return fused
     if function == "remainder":
         a, b = inputs
-        return scope.emit("Mod", a, b, fmod=1) if is_float(dtype) else a - a / b * b
+        return scope.emit("Mod", a, b, fmod=1) if is_float(dtype) else a - ops.divide(a, b) * b
     if function == "maximum" and dtype == FLOAT32 and inputs[1].rank == 0 and constant_scalar(inputs[1]) == 0:
         return scope.emit("Relu", inputs[0])
     return scope.emit(_RENAMED.get(function, op.name), *inputs)

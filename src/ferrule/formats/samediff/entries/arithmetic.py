@@ -29,11 +29,11 @@ def _precise_gelu(x: Output) -> Output:
 
 
 def _floor_divide(a: Output, b: Output) -> Output:
-    return ops.floor(a / b) if is_float(a.dtype) else (a - a % b) / b
+    return ops.floor(a / b) if is_float(a.dtype) else ops.divide(a - a % b, b)
 
 
 def _truncating_divide(a: Output, b: Output) -> Output:
-    return ops.sign(a / b) * ops.floor(abs(a / b)) if is_float(a.dtype) else a / b
+    return ops.sign(a / b) * ops.floor(abs(a / b)) if is_float(a.dtype) else ops.divide(a, b)
 
 
 _SAME_NAMES = "sqrt exp expm1 log log1p sigmoid erf sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh"
@@ -70,7 +70,7 @@ _OF_NUMBERS: dict[str, Callable[[Output], Output]] = {
     "square": lambda x: x * x,
     "cube": lambda x: x * x * x,
     "oneminus": lambda x: 1 - x,
-    "reciprocal": lambda x: 1 / x,
+    "reciprocal": lambda x: ops.divide(1, x),
     "toggle_bits": ops.bitwise_not,
     "boolean_not": lambda x: ~ops.cast(x, BOOL),
     "zeros_as": lambda x: ops.full(x.shape, 0, x.dtype),
@@ -81,7 +81,7 @@ _BINARY: dict[str, Callable[[Output, Output], Output]] = {
     **{name: getattr(ops, name) for name in ("add", "subtract", "multiply", "divide", "maximum", "minimum")},
     "realdiv": ops.divide,
     "reversesubtract": lambda a, b: b - a,
-    "reversedivide": lambda a, b: b / a,
+    "reversedivide": lambda a, b: ops.divide(b, a),
     "squaredsubtract": lambda a, b: (a - b) * (a - b),
     "floordiv": _floor_divide,
     "truncatediv": _truncating_divide,

@@ -15,6 +15,7 @@ from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
 from ferrule.ir.sizes import fixed, may_be_same, product
 from ferrule.ops.checks import normalize_axes, normalize_axis, require
+from ferrule.ops.elementwise import as_value
 from ferrule.ops.movement import along_axis
 
 
@@ -31,7 +32,7 @@ def _vector(x: Output) -> Output:
 def matmul(arguments: Arguments, a: Output, b: Output) -> Output:
     a, b = promoted(a, b)
     result = _swapped(_swapped(a, arguments.integer(0)) @ _swapped(b, arguments.integer(1)), arguments.integer(2))
-    return result if arguments.real(0, 1) == 1 else result * arguments.floats[0]
+    return result if arguments.real(0, 1) == 1 else result * as_value(arguments.floats[0], result.dtype)
 
 
 @nd4j_op("tensordot")
@@ -128,7 +129,7 @@ def _convolve(
         multiplier, groups = weights.shape[0], fixed(weights.shape[1])
         weights = ops.reshape(ops.move_axis(weights, 1, 0), [groups * multiplier, 1, *weights.shape[2:]])
     x = ops.move_axis(x, -1, 1) if is_last else x
-    result = convolution.conv(x, weights, bias and _vector(bias), group=groups, **movement)
+    result = convolution.conv(x, weights, None if bias is None else _vector(bias), group=groups, **movement)
     return ops.move_axis(result, 1, -1) if is_last else result
 
 

@@ -92,7 +92,7 @@ def _on_host(name: str, number: int, inputs: Sequence[Output], *types: Type) -> 
 
 @nd4j_op("create_list")
 def create(arguments: Arguments, size: Output | None = None) -> list[Output]:
-    return _on_host("create_list", 0, [size or ops.constant(0, INT64)], TensorType(BOOL, ()), FLOW)
+    return _on_host("create_list", 0, [ops.constant(0, INT64) if size is None else size], TensorType(BOOL, ()), FLOW)
 
 
 def _use(name: str, arguments: Arguments, *inputs: Output) -> list[Output]:
