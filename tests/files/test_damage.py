@@ -77,13 +77,19 @@ def test_damage_to_large_weights_is_noticed_before_they_are_used(tmp_path, monke
         run(graph, {"x": floats(1, 600)}, "cpu")
 
 
-@pytest.mark.skipif(os.name == "nt", reason="Windows refuses to cut a mapped file")
-def test_a_file_that_is_cut_after_loading(tmp_path):
-    saved(ferrule.load(dense_bytes(600, seed=6)), path := tmp_path / "a.ferrule")
-    graph = ferrule.load(path)
-    path.write_bytes(b"")
-    with pytest.raises(ModelError, match="overwritten"):
-        graph.nodes()
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_writing_into_a_file_in_use_changes_no_answer(tmp_path, is_cut):
+    original, other = (ferrule.load(dense_bytes(600, seed=seed)) for seed in (6, 7))
+    saved(original, path := tmp_path / "a.ferrule")
+    lazy, opened = ferrule.load(path), ferrule.load(path)
+    opened.nodes()
+    programs = [ferrule.compile(graph, device) for graph in (lazy, opened) for device in ("cpu", "reference")]
+    path.write_bytes(b"" if is_cut else saved(other, tmp_path / "b.ferrule"))
+    for rows in (2, 5):
+        feeds = {"x": np.ones((rows, 600), np.float32)}
+        wanted = ferrule.compile(original, "reference").run(feeds)["y"]
+        for program in (*programs, ferrule.compile(lazy)):
+            np.testing.assert_allclose(program.run(feeds)["y"], wanted, atol=1e-3)
 
 
 def test_damaged_safetensors(tmp_path):

@@ -1,6 +1,7 @@
 """`scenarios.py NAME` acts out one thing that happens to a server process, and prints "done" if all went well."""
 
 import gc
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -17,6 +18,7 @@ import numpy as np
 from as_a_user import COUNTER, model_bytes
 from server.dense_service import open_session, serve
 
+import ferrule
 from ferrule import errors, ort
 
 
@@ -171,6 +173,67 @@ def absurd_allocations():
                 assert session.run(None, modest)[0].tolist() == [[element] * 3] * 3
             else:
                 raise AssertionError(f"{text} was not refused")
+
+
+def _start_and_run(number):
+    """Each number gives a kernel of its own, with constants."""
+    x, ones = ferrule.parameter("x", np.float32, [17 + number]), np.ones(17 + number, np.float32)
+    program = ferrule.compile(ferrule.Graph([x], {"y": ferrule.ops.tanh(x * number)}))
+    np.testing.assert_allclose(program.run({"x": ones})["y"], np.tanh(ones * number), 1e-5)
+
+
+def code_far_from_other_code():
+    """Address space costs nothing until it is touched."""
+    gaps = []
+    for number in range(4):
+        _start_and_run(number)
+        gaps.append(mmap.mmap(-1, 3 << 30, prot=0))
+
+
+def interrupted_start():
+    """Python looks for signals as a function starts, so each call is a place where Ctrl-C can land."""
+
+    def calls_before_interrupt(number, allowed):
+        calls = count()
+
+        def profile(frame, event, _):
+            if event == "call" and next(calls) == allowed:
+                raise KeyboardInterrupt
+
+        with suppress(KeyboardInterrupt):
+            sys.setprofile(profile)
+            _start_and_run(number)
+        sys.setprofile(None)
+        return next(calls)
+
+    sys.unraisablehook = lambda _: None  # An interrupt in a finaliser is printed and dropped.
+    _start_and_run(0)
+    total = calls_before_interrupt(1, -1)
+    for number, allowed in enumerate(range(0, total, total // 60), 2):
+        calls_before_interrupt(number, allowed)
+        with ThreadPoolExecutor(1) as other:  # A lock that stayed held would stop only another thread.
+            other.submit(_start_and_run, number).result()
+
+
+def fork_during_a_run_with_state():
+    total = ferrule.parameter("total", np.float32, [1])
+    program = ferrule.compile(ferrule.Graph([total], {"y": -total, "next": total + 1}), state={"total": "next"})
+    program.run({})
+    inside, forked = threading.Event(), threading.Event()
+
+    def linger():
+        inside.set()
+        return not forked.wait()
+
+    thread = threading.Thread(target=program.run, args=({}, linger))
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(-int(program.run({})["y"][0])))
+    child.start()
+    forked.set()
+    child.join()
+    thread.join()
+    assert child.exitcode == 1 and program.run({})["y"] == -2
 
 
 if __name__ == "__main__":

@@ -116,6 +116,18 @@ def test_damage_to_any_one_entry_is_a_miss(tmp_path, cache, damage):
     assert len(entries) == 4  # The summary, the graph, the plan and its weight.
 
 
+@pytest.mark.parametrize("keeps_size", [False, True])
+def test_damage_does_not_reach_a_running_program(tmp_path, cache, keeps_size):
+    assert_right(start(path := save(tmp_path / "model.onnx")))
+    opened = ferrule.load(path)
+    opened.nodes()
+    programs = [assert_right(start(path)), assert_right(ferrule.compile(opened))]
+    for entry in cache.iterdir():
+        entry.write_bytes(b"\x3f" * entry.stat().st_size * keeps_size)
+    for program in programs:
+        assert_right(assert_right(program), rows=31)
+
+
 def test_losing_both_the_file_and_its_copy_is_an_error(tmp_path, cache):
     program = assert_right(start(path := save(tmp_path / "m.onnx")))
     save(path, seed=1)

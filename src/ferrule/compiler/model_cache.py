@@ -2,13 +2,12 @@
 
 Loading one again reads only a summary. Its graph is opened when somebody looks at it or a variant has to be compiled,
 and let go of afterwards, so that weights are held once: packed. The graph comes from a copy in the cache, because the
-user's file may have been replaced by then. A .ferrule file needs no copy: its mapping outlives a replacement.
+user's file may have been replaced by then. A .ferrule file is read whole, and so needs no copy.
 """
 
 from __future__ import annotations
 
 import copy
-import mmap
 import os
 import pickle
 import sys
@@ -25,6 +24,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
+from ferrule.backends.device import compiling
 from ferrule.cache import MODELS, capacity, digest, open_entry, read, read_through, remove, write, write_entry
 from ferrule.compiler.source import Change, Source
 from ferrule.errors import ModelError
@@ -216,7 +216,9 @@ def _store(graph: Graph) -> tuple[str, list[int]]:
 
 def _restore(file: BinaryIO, entry: _Entry) -> Graph | None:
     try:
-        content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+        with compiling():  # Threads share the file's position.
+            file.seek(0)
+            content = np.fromfile(file, np.uint8).data.toreadonly()
     except (OSError, ValueError):
         return None
     if digest(content) != entry.graph:

@@ -6,7 +6,9 @@ spare: the graph reads the part that is filled and gives out only what is new.
 
 from __future__ import annotations
 
+import os
 import threading
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -94,6 +96,19 @@ def _link(graph: Graph, name: str, index: int, capacity: Size) -> _Link:
     return link(axis)
 
 
+_programs: weakref.WeakSet[StatefulProgram] = weakref.WeakSet()
+
+
+def _free_turns() -> None:
+    """A thread that had its turn is not in a forked child. Its run changed nothing that counts until it ended."""
+    for program in _programs:
+        program._turn = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_turns)
+
+
 class StatefulProgram(Program):
     """One sequence at a time: runs take turns, and one that fails leaves the state as it was."""
 
@@ -102,6 +117,7 @@ class StatefulProgram(Program):
         self._links: list[_Link] = source.metadata["state"]
         self._growing = [link for link in self._links if link.axis is not None]
         self._turn = threading.RLock()
+        _programs.add(self)
         self._held: dict[str, Any] = {}
         self.reset()
 
@@ -119,8 +135,7 @@ class StatefulProgram(Program):
                 shape = [n if isinstance(n, int) else int(axis != link.axis) for axis, n in enumerate(link.type.shape)]
                 first[link.input] = np.zeros(shape, link.type.dtype)
         with self._turn:
-            self._held = {}
-            self._held = self._holding(first)
+            self._held = self._holding(first, {})
 
     @property
     def state(self) -> dict[str, Any]:
@@ -160,11 +175,11 @@ class StatefulProgram(Program):
     def _varying_symbols(self, source: Source) -> Iterable[Symbol]:
         return symbols_in(source.inputs[link.input].shape[link.axis or 0] for link in self._growing)
 
-    def _holding(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    def _holding(self, feeds: Mapping[str, Any], kept: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The state, with whatever of it is fed in place of what was kept."""
         if not isinstance(feeds, Mapping):
             raise FeedError(f"feeds must be a dict of arrays by input name, not {type(feeds).__name__}")
-        held, fed = dict(self._held), [link for link in self._links if link.input in feeds]
+        held, fed = dict(self._held if kept is None else kept), [link for link in self._links if link.input in feeds]
         for link in fed:
             held[link.input] = value = self._argument(link.input, link.type, feeds[link.input])
             check_shapes({link.input: Parameter(link.input, link.type)()}, [value])

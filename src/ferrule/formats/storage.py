@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import os
 import shutil
 from collections.abc import Iterator
@@ -17,22 +16,16 @@ from ferrule.files import atomic_write
 from ferrule.ir import Array
 
 FilePath = str | os.PathLike[str]
-# A smaller file is read, so that nothing that later happens to it matters.
-LEAST_MAPPED_BYTES = 1 << 20
 
 
 def content_of(path: FilePath) -> memoryview:
-    """The bytes of a file, read-only. A large one is mapped, so processes that open it share its pages."""
+    """The bytes of a file, read-only. They are read and not mapped, since a mapping would show later changes."""
     if not os.path.exists(path):
         raise MissingFileError(f"there is no file at {path}; check the path")
     if not os.path.isfile(path):
         raise ModelError(f"{path} is not a file; name the file itself")
     try:
-        with open(path, "rb") as file:
-            if os.fstat(file.fileno()).st_size >= LEAST_MAPPED_BYTES:
-                with suppress(OSError):  # Some file systems cannot map.
-                    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-            return memoryview(file.read())
+        return np.fromfile(path, np.uint8).data.toreadonly()
     except OSError as error:
         raise ModelError(f"{path} cannot be read: {error}") from None
 

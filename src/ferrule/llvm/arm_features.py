@@ -28,6 +28,6 @@ def _is_present(entry: int, bit: int, name: str) -> bool:
 
 
 def host_features() -> str:
-    """SVE is turned off: a processor's name may imply it where the system does not allow it, and no kernel needs it."""
+    """No kernel needs SVE, which a processor's name may imply where the system forbids it. Apple keeps x18."""
     present = [name for name, where in _FEATURES.items() if _is_present(*where)]
-    return ",".join(["+neon", *(f"+{name}" for name in present), "-sve", "-sme"])
+    return ",".join(["+neon", *(f"+{name}" for name in present), "-sve", "-sme", "+reserve-x18"])

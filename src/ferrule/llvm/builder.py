@@ -278,7 +278,9 @@ class Builder:
 
     def text(self) -> str:
         # Without the width attribute LLVM splits 512-bit vectors on processors that it thinks prefer 256.
-        attributes = f'nounwind "min-legal-vector-width"="{8 * self.target.vector_bytes}" "no-builtins"'
+        attributes = (
+            f'nounwind "min-legal-vector-width"="{8 * self.target.vector_bytes}" "no-builtins" "no-stack-arg-probe"'
+        )
         header = f"define i64 @main({', '.join(map(str, self.arguments))}) {attributes} {{"
         return "\n".join([header, *self.entry, *self.lines, "ret i64 0", "}", *self.declarations, ""])
 
@@ -339,6 +341,13 @@ class Builder:
         for lane, scalar in enumerate(scalars):
             result = self.emit(result.dtype, result.lanes, f"insertelement {result}, {scalar}, i32 {lane}")
         return result
+
+    def padded(self, value: Value, lanes: int) -> Value:
+        """`value` followed by zeros."""
+        if value.lanes == 1:
+            return self.vector([value, *[self.constant(0, value.dtype)] * (lanes - 1)])
+        zeros = self.constant(0, value.dtype, value.lanes)
+        return value if value.lanes == lanes else value.pick([min(n, value.lanes) for n in range(lanes)], zeros)
 
     def alike(self, *operands: Any, lanes: int = 1) -> list[Value]:
         """Operands in one type and width."""

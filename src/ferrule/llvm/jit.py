@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import ctypes
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from ferrule.cache import OBJECTS, digest, read, write
+from ferrule.llvm.image import LoadedImage
+from ferrule.llvm.linker import link
 from ferrule.llvm.target import Target
 
 # Code is never unloaded: programs share it, and a worker may still be inside it when the process exits.
-_loaded: dict[str, int] = {}
+_loaded: dict[str, LoadedImage] = {}
 
 
 @cache
@@ -22,11 +25,6 @@ def _machine(target: Target) -> Any:
     llvm.initialize_all_asmprinters()
     family = llvm.Target.from_triple(target.triple)
     return family.create_target_machine(target.processor, target.features, opt=2, reloc="pic", codemodel="small")
-
-
-@cache
-def _linker(target: Target) -> Any:
-    return llvm.create_lljit_compiler(_machine(target), use_jit_link=target.is_arm)
 
 
 def _optimized(text: str, target: Target) -> Any:
@@ -56,19 +54,21 @@ def load(text: str, target: Target) -> str:
     """Make the function `main` callable, and return its key. That hashes the IR, so a changed generator is a miss."""
     key = digest(f"{llvm.llvm_version_info} {target}", text)
     if not load_cached(key, target):
-        write(OBJECTS, key, code := object_code(text, target))
-        _link(key, code, target)
+        with ThreadPoolExecutor(1) as thread:  # Ctrl-C lands only on the main thread, so it cannot stop LLVM halfway.
+            code = thread.submit(object_code, text, target).result()
+        write(OBJECTS, key, code)
+        _link(key, code)
     return key
 
 
 def load_cached(key: str, target: Target) -> bool:
     if key not in _loaded and (code := read(OBJECTS, key)) is not None:
-        _link(key, code, target)
+        _link(key, code)
     return key in _loaded
 
 
 def address(key: str) -> int:
-    return _loaded[key]
+    return _loaded[key].entries[0]
 
 
 @cache
@@ -77,8 +77,5 @@ def function(address: int, arguments: int) -> Callable[..., int]:
     return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(address)
 
 
-def _link(key: str, code: bytes, target: Target) -> None:
-    library = llvm.JITLibraryBuilder().add_object_img(code).add_current_process().export_symbol("main")
-    tracker = library.link(_linker(target), key)
-    _loaded[key] = tracker["main"]
-    tracker.detach()
+def _link(key: str, code: bytes) -> None:
+    _loaded[key] = LoadedImage(link([code]))

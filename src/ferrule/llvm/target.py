@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -32,7 +33,7 @@ class Target:
 
     @property
     def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
+        return self.triple.startswith("aarch64")
 
     @property
     def converts_halves(self) -> bool:
@@ -68,7 +69,10 @@ def _host() -> Target:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies the features.
         features = ""
-    host = Target("generic", llvm.get_process_triple(), llvm.get_host_cpu_name(), features, 16, 16)
+    # The linker reads only ELF. Apple's calling convention is Linux's for these functions, and Windows has its own.
+    system = "pc-windows-elf" if sys.platform == "win32" else "unknown-linux-gnu"
+    family = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
+    host = Target("generic", f"{family}-{system}", llvm.get_host_cpu_name(), features, 16, 16)
     if host.is_arm:
         host = replace(host, features=arm_features.host_features())
     name = next((name for name in ("avx512", "avx2", "neon") if _can_run(host, name)), None)

@@ -43,7 +43,7 @@ class File:
         end = 4 + int.from_bytes(content[:4], "little")
         if end + schema.DIGEST_BYTES > len(content):
             raise self.damaged(f"it ends at byte {len(content):,}, inside its graph")
-        self.header = bytes(content[4:end])  # A copy, which stays as it was checked.
+        self.header = bytes(content[4:end])
         root = root_table(self.header, label)
         self.digest = blake3(bytes(content[:4]) + self.header).digest()
         start = end + schema.DIGEST_BYTES
@@ -66,11 +66,8 @@ class File:
         return ModelError(f"{self.label} is damaged or cut short: {found}; copy or save it again")
 
     def check_weights(self) -> None:
-        mapping = self.weights.obj
-        # Reading a mapped page past the end of a file that has since been cut would kill the process.
-        is_cut = hasattr(mapping, "madvise") and mapping.size() < len(mapping)  # type: ignore[attr-defined,arg-type]
-        if is_cut or blake3(self.weights).digest() != self.weights_digest:
-            raise self.damaged("its weights do not match their checksum, or were overwritten after it was opened")
+        if blake3(self.weights).digest() != self.weights_digest:
+            raise self.damaged("its weights do not match their checksum")
 
     def read(self) -> Any:
         self.check_weights()
