@@ -11,7 +11,7 @@ from op_rows.test_rows import build
 import ferrule
 from ferrule import ops
 
-NEEDS_OPENCL = [pytest.mark.opencl, pytest.mark.usefixtures("driver")]
+NEEDS_OPENCL = [pytest.mark.opencl]
 EVERYTHING = os.environ.get("FERRULE_OPENCL_ALL") == "1"
 
 

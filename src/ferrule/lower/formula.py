@@ -14,7 +14,7 @@ import numpy as np
 
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import example, product
-from ferrule.ir.types import INT64
+from ferrule.ir.types import FLOAT32, INT64, SHORT_FLOATS
 from ferrule.lower.views import (
     Address,
     View,
@@ -238,7 +238,16 @@ class Formula:
         return terms.formula(shape, result)
 
     def cast(self, dtype: DType) -> Formula:
-        return self if dtype == self.dtype else apply("cast", dtype, [self])
+        if dtype == self.dtype:
+            return self
+        return narrow if (narrow := self.unwidened()).dtype == dtype else apply("cast", dtype, [self])
+
+    def unwidened(self) -> Formula:
+        """The same numbers without a last cast from float16 or bfloat16 to float32."""
+        match self.terms:
+            case (*_, short, Apply("cast", dtype, (operand,))) if dtype == FLOAT32 and short.dtype in SHORT_FLOATS:
+                return Formula(self.shape, self.terms[:-1]) if operand == len(self.terms) - 2 else self
+        return self
 
     def replacing(self, old: Term, other: Formula) -> Formula:
         """With `other` computed in place of one term."""

@@ -70,7 +70,7 @@ class Lowering:
             inherited = [origin for source in node.sources for origin in self.unclaimed.get(source, ())]
             self.origins, steps = tuple(dict.fromkeys([*inherited, *node.origins])), len(self.steps)
             for value, formula in zip(node.outputs, self._lower(node), strict=True):
-                if len(formula.terms) > (1 if value in shared else MAX_TERMS):
+                if len(formula.unwidened().terms) > (1 if value in shared else MAX_TERMS):
                     formula = Formula.of(self.stored(formula))
                 self.formulas[value] = formula
                 # What has been stored on the way is some step's work already.
@@ -145,8 +145,8 @@ class Lowering:
         return Formula.of(self.stored(formula)) if grows else formula
 
     def constant_array(self, formula: Formula) -> Array | None:
-        """The elements of a formula that only reads a constant."""
-        view = formula.as_view()
+        """The elements of a formula that only reads a constant. Float16 and bfloat16 ones are not widened."""
+        view = formula.unwidened().as_view()
         if view is None or (array := view.address.buffer.array) is None:
             return None
         sizes = (view.address.offset, *view.shape, *view.strides)

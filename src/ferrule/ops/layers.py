@@ -18,9 +18,11 @@ from ferrule.ops.checks import (
     require_float,
 )
 from ferrule.ops.composite import Composite
-from ferrule.ops.elementwise import at_least_float32, cast, equal, erf, exp, log1p, sqrt, tanh, where
+from ferrule.ops.elementwise import at_least_float32, cast, equal, erf, exp, less, log1p, sqrt, tanh, where
 from ferrule.ops.movement import move_axis
 from ferrule.ops.reduction import Axes, reduce_max, reduce_mean, reduce_sum
+
+HIDING = -1e30
 
 
 @dataclass(frozen=True)
@@ -119,8 +121,22 @@ class Attention(Composite):
     def decompose(self, queries: Output, keys: Output, values: Output, mask: Output | None = None) -> Output:
         scores = at_least_float32(queries) @ move_axis(at_least_float32(keys), -1, -2) * self.scale
         if mask is not None:
-            scores = scores + at_least_float32(mask)
+            scores = self.masked(scores, at_least_float32(mask))
         return cast(softmax(scores) @ at_least_float32(values), queries.dtype)
+
+    def masked(self, scores: Output, mask: Output) -> Output:
+        return scores + mask
+
+
+@dataclass(frozen=True)
+class MaskedAttention(Attention):
+    """Attention in which a mask below `HIDING` takes the score's place, so that a hidden NaN or infinity stays hidden.
+
+    Passes make it of `where(visible, scores, fill)`.
+    """
+
+    def masked(self, scores: Output, mask: Output) -> Output:
+        return where(less(mask, HIDING), mask, scores + mask)
 
 
 def softmax(x: Output, axis: int = -1) -> Output:

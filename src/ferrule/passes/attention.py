@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-import ml_dtypes
-
 from ferrule.ir import DType, Output, Shape
-from ferrule.ir.types import BFLOAT16, FLOAT32, is_float
-from ferrule.ops.elementwise import Cast, cast, is_nan, where
+from ferrule.ir.types import FLOAT32, is_float
+from ferrule.ops.elementwise import Cast, cast, is_nan, relaxed_cast, where
 from ferrule.ops.known import constant_scalar
-from ferrule.ops.layers import Attention, Softmax, attention
+from ferrule.ops.layers import HIDING, Attention, MaskedAttention, Softmax
 from ferrule.ops.movement import Broadcast, Reshape, Transpose, broadcast_to, move_axis, reshape
 from ferrule.ops.products import MatMul
 from ferrule.ops.reduction import reduce_sum
@@ -49,14 +47,16 @@ class _Scores:
     mask: Output | None = None
     # The narrowest type that the scores pass through, in bytes.
     precision: int = 8
+    # Whether some of the mask's entries replace their scores.
+    selects: bool = False
 
     def regrouped(self, leading: Shape) -> _Scores:
         queries, keys = (_regrouped(x, self.leading, leading) for x in (self.queries, self.keys))
-        mask = self.mask and _regrouped(self.mask, self.leading, leading)
+        mask = None if self.mask is None else _regrouped(self.mask, self.leading, leading)
         return replace(self, queries=queries, keys=keys, mask=mask, leading=leading)
 
     def mask_as(self, dtype: DType) -> Output | None:
-        return self.mask and cast(self.mask, dtype)
+        return None if self.mask is None else cast(self.mask, dtype)
 
 
 def _unscaled(x: Output, depth: int = 4) -> tuple[Output, float]:
@@ -93,7 +93,8 @@ def _scores(value: Output, depth: int = _LONGEST_CHAIN) -> _Scores | None:
         return inner and replace(inner, precision=min(inner.precision, value.dtype.itemsize))
     if scaled := scalar_factor(value):
         inner = _scores(scaled[0], depth - 1)
-        return inner and replace(inner, scale=inner.scale * scaled[1], mask=inner.mask and inner.mask * scaled[1])
+        mask = None if inner is None or inner.mask is None else inner.mask * scaled[1]
+        return inner and replace(inner, scale=inner.scale * scaled[1], mask=mask)
     if function not in ("add", "subtract", "where"):
         return None
     for position in (1, 2) if function == "where" else (0, 1) if function == "add" else (0,):
@@ -111,10 +112,12 @@ def _selected(scores: _Scores, visible: Output, fill: Output) -> _Scores | None:
     if (number := constant_scalar(fill)) is None:
         return None
     keys = scores.keys
-    if visible.rank < 2 or visible.shape[-2] == 1:
+    if number < HIDING * 2**20:  # With room for a scale that follows.
+        scores = replace(scores, selects=True)
+    elif visible.rank < 2 or visible.shape[-2] == 1:
         # Each key is hidden from all queries or none, so zeroing it leaves exactly the fill, whatever it held.
         keys = where(move_axis(with_rank(visible, max(visible.rank, 2)), -1, -2), keys, 0)
-    elif not number <= float(ml_dtypes.finfo(BFLOAT16 if fill.dtype.itemsize <= 4 else fill.dtype).min) / 4:
+    else:
         return None  # A score added to this fill would still show.
     mask = scores.mask_as(fill.dtype)
     return replace(scores, keys=keys, mask=where(visible, 0 if mask is None else mask, fill))
@@ -171,11 +174,11 @@ def recognize_attention(root: Output, weights: Output, values: Output) -> Output
     if len(types := {operand.dtype for operand in operands}) > 1:
         widest = max(FLOAT32, *types, key=lambda dtype: dtype.itemsize)
         operands = [cast(operand, widest) for operand in operands]
-    result = Attention(scores.scale)(*operands)
+    result = (MaskedAttention if scores.selects else Attention)(scores.scale)(*operands)
     if clears_nan:
         # A row of weights is all NaN or has none. Zeros in its place give zero, unless the values are not finite.
         result = where(is_nan(result), _weighted_by_zero(operands[2]), result)
-    return cast(reshape(result, root.shape), root.dtype)
+    return relaxed_cast(reshape(result, root.shape), root.dtype)
 
 
 def _repeated(name: str) -> Pattern:
@@ -202,7 +205,9 @@ def share_repeated_heads(
     if keys.shape[-2:] != repeated_keys.shape[-2:] or values.shape[-2:] != repeated_values.shape[-2:]:
         return Declined("more than heads is repeated")
     keys, values = (with_rank(x, len(new) + 2) for x in (keys, values))
-    result = attention(_regrouped(queries, old, new), keys, values, root.op.scale, mask and _regrouped(mask, old, new))
+    result = root.op(
+        _regrouped(queries, old, new), keys, values, *([] if mask is None else [_regrouped(mask, old, new)])
+    )
     return reshape(result, root.shape)
 
 

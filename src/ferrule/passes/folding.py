@@ -9,6 +9,8 @@ import numpy as np
 
 from ferrule.errors import FerruleError
 from ferrule.ir import Node, Output
+from ferrule.ir.types import FLOAT32, SHORT_FLOATS
+from ferrule.ops.elementwise import Cast
 from ferrule.ops.known import SMALL
 from ferrule.ops.movement import Broadcast, Concat, Reshape
 from ferrule.ops.products import MatMul
@@ -33,7 +35,7 @@ def _may_be_constant(value: Output) -> bool:
 
 
 def folding(held: Callable[[Output], bool]) -> Rule:
-    """The rule that folds constants, except for the dequantised ones that `held` accepts."""
+    """The rule that folds constants, except for those that `held` accepts."""
 
     @rule(anything().where(_may_be_constant))
     def fold_constants(root: Output) -> Output | Declined:
@@ -43,8 +45,8 @@ def folding(held: Callable[[Output], bool]) -> Rule:
         arrays = [array for source in sources if (array := compact(source)) is not None]
         if len(arrays) < len(sources) or op.symbols:
             return Declined("it depends on a value or a size that only a run can tell")
-        if isinstance(op, Dequantize) and held(root):
-            return Declined("an integer kernel may read the quantised values")
+        if held(root) or _widens_weights(root):
+            return Declined("a later pass or a kernel needs it as it is")
         count, given = math.prod(root.static_shape), sum(array.size for array in arrays)
         growth = _GROWTH_BY_PADDING if isinstance(op, Concat) else _GROWTH
         whole = [s.static_shape for s in sources]
@@ -62,9 +64,20 @@ def folding(held: Callable[[Output], bool]) -> Rule:
     return fold_constants
 
 
+def _widens_weights(value: Output) -> bool:
+    """Products read float16 and bfloat16 weights as they are, so a float32 copy would only take memory."""
+    if not isinstance(value.op, Cast) or value.dtype != FLOAT32 or source_of(value).dtype not in SHORT_FLOATS:
+        return False
+    return all(isinstance(reader.node.op, MatMul | Conv) and reader.index == 1 for reader in value.consumers)
+
+
+def is_dequantized(value: Output) -> bool:
+    return isinstance(value.op, Dequantize)
+
+
 def feeds_integer_product(weights: Output) -> bool:
-    """Whether these dequantised weights are multiplied by another dequantised tensor."""
-    stack = weights.consumers
+    """Whether these are dequantised weights that are multiplied by another dequantised tensor."""
+    stack = weights.consumers if is_dequantized(weights) else []
     while stack:
         reader = stack.pop()
         if isinstance(reader.node.op, VIEWS):

@@ -8,9 +8,10 @@ from functools import cache
 from ferrule.ir import Graph, Node, Output
 from ferrule.ops.composite import Composite
 from ferrule.passes import algebra, attention, movement, norms, weights
-from ferrule.passes.folding import feeds_integer_product, fold_shape, fold_sizes, folding, merging
+from ferrule.passes.folding import feeds_integer_product, fold_shape, fold_sizes, folding, is_dequantized, merging
 from ferrule.passes.gelu import recognize_gelu
 from ferrule.passes.reorg import fold_reorg_into_conv
+from ferrule.passes.widening import rounds_between_ops, widen_short_floats
 from ferrule.rewrite import Rule, of, rewrite, rule
 
 
@@ -18,12 +19,12 @@ def _basic_rules(held: Callable[[Output], bool]) -> list[Rule]:
     return [fold_shape, fold_sizes, merging(), folding(held), *movement.RULES, *algebra.EARLY_RULES]
 
 
-def optimize(graph: Graph) -> None:
-    """Simplify `graph` in place, in ways that suit every device."""
-    rewrite(
-        graph,
-        [*_basic_rules(feeds_integer_product), *norms.RULES, recognize_gelu, *attention.RULES, fold_reorg_into_conv],
-    )
+def optimize(graph: Graph, widen: bool = True) -> None:
+    """Simplify `graph` in place, in ways that suit every device. Without `widen`, each op rounds to its own type."""
+    basic = _basic_rules(lambda value: feeds_integer_product(value) or (widen and rounds_between_ops(value)))
+    rewrite(graph, [*basic, *norms.RULES, recognize_gelu, *attention.RULES, fold_reorg_into_conv])
+    if widen:
+        widen_short_floats(graph)
     rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES])
 
 
@@ -41,4 +42,4 @@ def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:
         assert isinstance(root.op, Composite)
         return root if is_kept(root.node) else root.op.decompose(*root.node.sources)
 
-    rewrite(graph, [expand_composite, *_basic_rules(lambda _: True)])
+    rewrite(graph, [expand_composite, *_basic_rules(is_dequantized)])

@@ -169,4 +169,8 @@ def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: 
     patches = example(result.shape[0]) * math.prod(-(-example(size) // winograd.RESULTS) for size in result.shape[1:3])
     tile = tile.fetching(min(block, -(-patches // tile.rows)))
     zeros = constant_view(np.zeros(depth, FLOAT32)).address
-    lowering.emit(winograd.Winograd(Store.plain(result), source, (rows, columns), zeros, packed, tile, block))
+    direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 3, 1, 0).reshape(-1, outputs), "direct")
+    gains = constant_view(winograd.channel_gains(weights)).address
+    lowering.emit(
+        winograd.Winograd(Store.plain(result), source, (rows, columns), zeros, packed, direct, gains, tile, block)
+    )

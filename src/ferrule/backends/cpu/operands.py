@@ -12,10 +12,10 @@ from ferrule.backends.cpu.kernels import dot
 from ferrule.backends.cpu.kernels.dot import INT8, INT16, Arithmetic
 from ferrule.backends.cpu.kernels.tile import Tile
 from ferrule.backends.cpu.quantized import ByteProduct
-from ferrule.backends.cpu.scalar import SHORT_FLOATS, register_type
+from ferrule.backends.cpu.scalar import register_type
 from ferrule.ir import Array, DType, Node, Size
 from ferrule.ir.sizes import ceil_divide, example
-from ferrule.ir.types import BFLOAT16, FLOAT32, INT32
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, SHORT_FLOATS
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
 from ferrule.lower.views import View, temporary

@@ -16,7 +16,7 @@ from ferrule.ir import Graph
 from ferrule.lower.lowering import lower
 from ferrule.lower.steps import Plan
 from ferrule.passes import decompose, optimize
-from ferrule.passes.folding import folding
+from ferrule.passes.folding import folding, is_dequantized
 from ferrule.rewrite import rewrite
 
 
@@ -24,7 +24,7 @@ def plan(graph: Graph, device: Any) -> Plan:
     optimize(graph)
     # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
     in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
-    quantized = [integer_product, quantized_product(in_float), folding(lambda _: True), requantize_in_one_step]
+    quantized = [integer_product, quantized_product(in_float), folding(is_dequantized), requantize_in_one_step]
     rewrite(graph, [*quantized, *group_norm.RULES])
     decompose(graph, keep=has_rule)
     return join_last_maps(interleave(lower(graph, RULES, device)))

@@ -23,6 +23,7 @@ from ferrule.lower.steps import Store
 from ferrule.lower.views import dense_view, inverse, permuted, temporary
 from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
+from ferrule.ops.layers import MaskedAttention
 from ferrule.ops.quantization import BlockProduct
 from ferrule.ops.state import Append
 
@@ -153,7 +154,18 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         else:
             mask_view = lowering.stored(mask, range(rank), slack=tile.width)
         mask_view = mask_view.broadcast((*batch, key_view.shape[-2], count))
-    lowering.emit(BlockedAttention(Store.plain(stored), query_view, key_view, value_view, mask_view, op.scale, tile))
+    lowering.emit(
+        BlockedAttention(
+            Store.plain(stored),
+            query_view,
+            key_view,
+            value_view,
+            mask_view,
+            op.scale,
+            isinstance(op, MaskedAttention),
+            tile,
+        )
+    )
     return Formula.of(result).cast(value.dtype)
 
 
@@ -185,4 +197,5 @@ RULES: dict[type, Rule] = {
     ops.ArgSort: lower_along_axis,
     ops.Scatter: lower_scatter,
     ops.Attention: lower_attention,
+    MaskedAttention: lower_attention,
 }

@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from ferrule.ir import DType
-from ferrule.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32
+from ferrule.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, SHORT_FLOATS
 from ferrule.llvm import maths
 from ferrule.llvm.builder import UINT8, Value, mangled, type_name
 
 UINT16: DType = np.dtype(np.uint16)
 UINT32: DType = np.dtype(np.uint32)
-SHORT_FLOATS = (FLOAT16, BFLOAT16)
 NATIVE_TYPES = frozenset(
     {BOOL, FLOAT32, FLOAT64, *SHORT_FLOATS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))}
 )

@@ -25,7 +25,7 @@ from ferrule.ir import Array, Graph, Node
 from ferrule.ir.types import FLOAT64
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
-from ferrule.passes.folding import folding
+from ferrule.passes.folding import folding, is_dequantized
 from ferrule.rewrite import rewrite
 
 
@@ -34,6 +34,7 @@ class Gpu(OwnMemory):
 
     def __init__(self, driver: Driver, half: bool) -> None:
         self.driver, self.half, self.target = driver, half, driver.target
+        self.rounds_each_op = False
         self.rules, self.templates = dict(RULES), dict(TEMPLATES)
         self.machine = Machine(driver, os.environ.get("FERRULE_GUARD") == "1")
         self.tuning = Tuning(usual_results().get(driver.name, {}))
@@ -49,10 +50,10 @@ class Gpu(OwnMemory):
         return f"it uses float64, which {self.target.processor} lacks (cl_khr_fp64); use float32 or the cpu device"
 
     def build(self, graph: Graph) -> GpuExecutable:
-        optimize(graph)
+        optimize(graph, widen=not self.rounds_each_op)
         rewrite(
             graph,
-            [integer_product, quantized_product(lambda _: False), folding(lambda _: True), requantize_in_one_step],
+            [integer_product, quantized_product(lambda _: False), folding(is_dequantized), requantize_in_one_step],
         )
         decompose(graph, keep=lambda node: type(node.op) in self.rules)
         for node in graph.nodes():

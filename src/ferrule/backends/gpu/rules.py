@@ -18,6 +18,7 @@ from ferrule.lower.lowering import Lowering, Rule, lower_append
 from ferrule.lower.steps import Store
 from ferrule.lower.views import temporary
 from ferrule.ops.checks import broadcast_shapes
+from ferrule.ops.layers import MaskedAttention
 from ferrule.ops.state import Append
 
 # Work is shared out by queries, so fewer are better served by the products and the softmax that define attention.
@@ -43,7 +44,11 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     mask = masks[0].broadcast((*batch, count, length)) if masks else None
     # Heads usually move inside positions next, which costs nothing if the result is laid out so.
     result = temporary(FLOAT32, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
-    lowering.emit(attention.BlockedAttention(Store.plain(result), queries, keys, values, mask, op.scale))
+    lowering.emit(
+        attention.BlockedAttention(
+            Store.plain(result), queries, keys, values, mask, op.scale, isinstance(op, MaskedAttention)
+        )
+    )
     return Formula.of(result).cast(value.dtype)
 
 
@@ -95,6 +100,7 @@ RULES: dict[type, Rule] = {
     ops.Conv: products.lower_conv,
     ops.Pool: products.lower_pool,
     ops.Attention: lower_attention,
+    MaskedAttention: lower_attention,
     ops.Reduce: rules.lower_reduce,
     ops.Softmax: rules.lower_row_wise,
     ops.Normalize: rules.lower_row_wise,

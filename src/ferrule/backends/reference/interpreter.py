@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ferrule.errors import FerruleError, LimitError, ShapeError
-from ferrule.ir import Graph, Node, Output, Parameter, Result, TensorType, Type, Undecided
+from ferrule.ir import Array, DType, Graph, Node, Op, Output, Parameter, Result, TensorType, Type, Undecided
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import Call, Size, Symbol
-from ferrule.ir.types import type_of
+from ferrule.ir.types import FLOAT32, SHORT_FLOATS, type_of
+from ferrule.ops.elementwise import Cast, RelaxedCast
 from ferrule.ops.opaque import Control, Deferred, RegionRunner
+from ferrule.ops.precision import MOVEMENT, needs_rounded_inputs
 from ferrule.ops.sources import Constant
+from ferrule.passes.widening import widened_op
 
 Observer = Callable[[Output, Any], None]
 
@@ -22,24 +26,42 @@ Observer = Callable[[Output, Any], None]
 def interpret(graph: Graph, arguments: Sequence[Any], observe: Observer | None = None) -> list[Any]:
     """The graph's outputs for its inputs, both in order. `observe` sees every value as it is computed."""
     values = dict(zip(graph.inputs.values(), arguments, strict=True))
-    return _run(graph.nodes(), values, graph.output_values, observe)
+    return list(map(_rounded, _run(graph.nodes(), values, graph.output_values, observe)))
+
+
+@dataclass(frozen=True)
+class _Unrounded:
+    """A float16 or bfloat16 tensor on its way from one op to the next, which is still float32."""
+
+    wide: Array
+    dtype: DType
+
+
+def _rounded(value: Any) -> Any:
+    return Cast(value.dtype).evaluate(value.wide) if isinstance(value, _Unrounded) else value
+
+
+def _wide(value: Any) -> Any:
+    if isinstance(value, _Unrounded):
+        return value.wide
+    return value.astype(FLOAT32) if value.dtype in SHORT_FLOATS else value
 
 
 def _run(nodes: list[Node], values: dict[Output, Any], wanted: Sequence[Output], observe: Observer | None) -> list[Any]:
     sizes: dict[Symbol, Size] = {}
     memo: dict[Call, Size] = {}
     for output, value in values.items():
-        bind_symbols(output.type, type_of(value), sizes)
+        bind_symbols(output.type, _type_of(value), sizes)
     last_reader: dict[Output, Node | None] = {source: node for node in nodes for source in node.sources}
     last_reader.update(dict.fromkeys(wanted))
     for node in nodes:
         if isinstance(node.op, Parameter | Result):
             continue
-        results = evaluate_node(node, [values[source] for source in node.sources], sizes, memo)
+        results = _evaluate(node, [values[source] for source in node.sources], sizes, memo, None)
         for output, result in zip(node.outputs, results, strict=True):
             values[output] = result
             if observe:
-                observe(output, result)
+                observe(output, _rounded(result))
         for source in node.sources:
             if last_reader[source] is node:
                 values.pop(source, None)
@@ -54,18 +76,28 @@ def evaluate_node(
     run_region: RegionRunner | None = None,
 ) -> Sequence[Any]:
     """One node's results. Sizes that it reveals are added to `sizes`."""
+    return list(map(_rounded, _evaluate(node, arguments, sizes, memo, run_region)))
+
+
+def _evaluate(
+    node: Node,
+    arguments: Sequence[Any],
+    sizes: dict[Symbol, Any],
+    memo: dict[Call, Size] | None,
+    run_region: RegionRunner | None,
+) -> Sequence[Any]:
     op = node.op
     try:
         op = op.with_sizes(sizes, memo)
+        if needs_rounded_inputs(op) and not isinstance(op, Deferred):
+            arguments = list(map(_rounded, arguments))
         if isinstance(op, Control):
             regions = op.regions
             results = op.drive(run_region or (lambda index, values: interpret(regions[index], values)), *arguments)
         elif isinstance(op, Deferred):
             results = _expand(node, op, arguments)
         else:
-            op.infer(*map(type_of, arguments))  # Checks that passed on symbols are made again on numbers.
-            results = op.evaluate(*arguments)
-            results = results if isinstance(results, tuple) else (results,)
+            results = _apply(op, arguments)
     except FerruleError as error:
         if node.origins and node.origins[0] in str(error):
             raise
@@ -75,9 +107,30 @@ def evaluate_node(
     results = tuple(np.asarray(result) if isinstance(result, np.generic) else result for result in results)
     if op.opaque:
         for tensor, result in zip(node.tensors, results, strict=True):
-            check_promise(node, tensor.type, type_of(result))
-            bind_symbols(tensor.type, type_of(result), sizes)
+            check_promise(node, tensor.type, actual := _type_of(result))
+            bind_symbols(tensor.type, actual, sizes)
     return results
+
+
+def _type_of(value: Any) -> Type:
+    return TensorType(value.dtype, value.wide.shape) if isinstance(value, _Unrounded) else type_of(value)
+
+
+def _apply(op: Op, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    types: Any = op.infer(*map(_type_of, arguments))  # Checks that passed on symbols are made again on numbers.
+    only_moves = isinstance(op, MOVEMENT) and not any(isinstance(value, _Unrounded) for value in arguments)
+    if only_moves or needs_rounded_inputs(op) or not any(x.dtype in SHORT_FLOATS for x in arguments):
+        results = (Cast(FLOAT32) if isinstance(op, RelaxedCast) else op).evaluate(*arguments)
+    else:
+        results = widened_op(op).evaluate(*map(_wide, arguments))
+    results = results if isinstance(results, tuple) else (results,)
+    if op.opaque:
+        return results
+    dtypes = [each.dtype for each in (types if isinstance(types, tuple) else (types,))]
+    return tuple(
+        _Unrounded(np.asarray(result), dtype) if dtype in SHORT_FLOATS and result.dtype == FLOAT32 else result
+        for result, dtype in zip(results, dtypes, strict=True)
+    )
 
 
 def check_promise(node: Node, promised: Type, actual: Type) -> None:
@@ -91,11 +144,13 @@ def check_promise(node: Node, promised: Type, actual: Type) -> None:
 
 
 def _expand(node: Node, op: Deferred, arguments: Sequence[Any]) -> tuple[Any, ...]:
-    inputs = [Constant(a)() if isinstance(a, np.ndarray) else Parameter("", type_of(a))() for a in arguments]
+    inputs = [
+        Constant(a)() if isinstance(a, np.ndarray) else Parameter("", type_of(a))() for a in map(_rounded, arguments)
+    ]
     try:
         with originating(node.origins):
             outputs = op.expand(*inputs)
     except Undecided as error:
         raise ShapeError(f"it does not apply to {', '.join(str(value.type) for value in inputs)}: {error}") from None
-    nodes = ancestors(output.node for output in outputs)
+    nodes = ancestors([output.node for output in outputs], {value.node for value in inputs})
     return tuple(_run(nodes, dict(zip(inputs, arguments, strict=True)), outputs, None))

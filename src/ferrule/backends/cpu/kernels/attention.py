@@ -6,7 +6,6 @@ need packing, and the softmax runs down whole vectors with no work across lanes.
 
 from __future__ import annotations
 
-# Keys in a block, whose scores and values stay in the nearest cache.
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,8 +16,10 @@ from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles, choose_tile
 from ferrule.ir.sizes import ceil_divide
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm import maths
+from ferrule.llvm.builder import Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import View
+from ferrule.ops.layers import HIDING
 
 # Keys in a block, whose scores and values stay in the nearest caches.
 BLOCK_KEYS = 96
@@ -37,7 +38,13 @@ class BlockedAttention(Kernel):
     values: View
     mask: View | None
     scale: float
+    # Whether a mask below `HIDING` replaces its score.
+    selects: bool
     tile: Tile
+
+
+def masked(score: Value, bias: Value, selects: bool) -> Value:
+    return score.f.select(bias < HIDING, bias, score + bias) if selects else score + bias
 
 
 def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
@@ -94,8 +101,10 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
                     place = scores + ((key - top) * span + j * lanes)
                     score = place.load(lanes)
                     if mask is not None:
-                        bias = k.at(mask, [*position, key, first + j * lanes])
-                        place.store(score := score + bias.load(1 if mask.strides[-1] == 0 else lanes))
+                        bias = k.at(mask, [*position, key, first + j * lanes]).load(
+                            1 if mask.strides[-1] == 0 else lanes
+                        )
+                        place.store(score := masked(score, bias, kernel.selects))
                     each.value = f.greatest(each.value, score)  # A NaN is skipped here, and spreads through the sum.
             for j, (old, each, total) in enumerate(zip(before, tops, sums, strict=True)):
                 with f.when(f.any(old.differs(each.value)) & (f.value(block) > 0)):

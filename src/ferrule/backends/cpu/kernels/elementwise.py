@@ -9,9 +9,9 @@ from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
 from ferrule.backends.cpu.kernels.shuffle import Patch, choose_patch
-from ferrule.backends.cpu.scalar import SHORT_FLOATS
 from ferrule.ir import Shape
 from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.types import SHORT_FLOATS
 from ferrule.lower.steps import Map, Store
 from ferrule.lower.views import inverse, memory_order, permuted
 

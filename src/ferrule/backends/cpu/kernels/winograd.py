@@ -1,28 +1,36 @@
 """3x3 convolution by Winograd's F(4x4, 3x3): 36 products for 16 results where the direct form takes 144.
 
 One kernel does all three phases on a block of patches, so that the transformed values never leave the cache.
+
+The transforms mix all 36 pixels of a patch, so the rounding error of the largest reaches every result. A patch with a
+NaN, an infinity or an outlier is therefore computed directly, from a second copy of the weights.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from ferrule.backends.cpu import scalar
 from ferrule.backends.cpu.emitter import Emitter, Writer, regroup
 from ferrule.backends.cpu.kernels.product import Slide, each_width, window_pointer
+from ferrule.backends.cpu.kernels.reduce import across_lanes
 from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles
 from ferrule.ir import Array
 from ferrule.ir.sizes import ceil_divide, fixed, product
-from ferrule.ir.types import FLOAT32, INT64
-from ferrule.llvm.builder import Value
+from ferrule.ir.types import FLOAT32, INT32, INT64
+from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View
 
 RESULTS, SIDE = 4, 6
 POINTS = SIDE * SIDE
+# A patch is judged by its 3x3 cells of 2x2 pixels. Their sums of squares may differ by this factor.
+CELLS, MOST_ENERGY_RATIO = 3, 1024
 
 # The transforms interpolate at 0, 1, -1, 2, -2 and infinity.
 _WEIGHT_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
@@ -32,6 +40,37 @@ def transform_weights(weights: Array) -> Array:
     """(out, in, 3, 3) as (36 * in, out)."""
     taps = weights.transpose(2, 3, 1, 0).reshape(9, -1)
     return (np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM).astype(np.float32) @ taps).reshape(-1, len(weights))
+
+
+def channel_gains(weights: Array) -> Array:
+    """How much each input channel counts, from 1 down to a floor that keeps squares clear of subnormal numbers."""
+    largest = np.abs(weights).max((0, 2, 3)).astype(np.float32)
+    return np.maximum(largest / (largest.max() or 1), np.float32(2**-20))
+
+
+def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
+    """The sum of each vector's lanes, side by side in as few vectors as hold them. Spare lanes are zero."""
+    lanes, zero = vectors[0].lanes, vectors[0].f.constant(0, FLOAT32, vectors[0].lanes)
+    for _ in range(lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], [*vectors[1::2], zero], strict=False)
+        vectors = [a.pick(range(0, 2 * lanes, 2), b) + a.pick(range(1, 2 * lanes, 2), b) for a, b in pairs]
+    return list(vectors)
+
+
+def _is_uneven(energies: Sequence[Value], tall: Any, wide: Any) -> Value:
+    """Whether a cell is not finite, or outweighs one that the `tall` by `wide` stored results read.
+
+    Along each axis a window holds one whole cell: the first for result 0, the second for 1 and 2, the third for 3.
+    """
+    f, sums = energies[0].f, _lane_sums(energies)
+    largest = across_lanes("maximum", reduce(partial(scalar.compute, "maximum"), sums))
+    uneven = ~(largest < np.inf)
+    for number, cells in enumerate(sums):
+        places = [divmod(number * cells.lanes + lane, CELLS) for lane in range(cells.lanes)]
+        rows, columns = (f.vector([f.constant(2 * place[axis], INT32) for place in places]) for axis in (0, 1))
+        is_read = (rows <= f.value(tall).to(INT32)) & (columns <= f.value(wide).to(INT32))
+        uneven |= f.any(is_read & (cells < largest * (1 / MOST_ENERGY_RATIO)))
+    return uneven
 
 
 def _transform_inputs(d: Sequence[Value]) -> list[Value]:
@@ -50,6 +89,8 @@ def _transform_results(m: Sequence[Value]) -> list[Value]:
 class Winograd(Kernel):
     """The store's axes are (batch, height, width, channels). `weights` is (panels, 36 * in channels, tile width).
 
+    `direct` is the same for the 9 taps as they are, and `gains` holds the `channel_gains`.
+
     A unit of work is `block` tiles of patches by one panel. A thread transforms a block once for all its panels.
     """
 
@@ -57,6 +98,8 @@ class Winograd(Kernel):
     slides: tuple[Slide, Slide]
     zeros: Address
     weights: View
+    direct: View
+    gains: Address
     tile: Tile
     block: int
 
@@ -72,17 +115,26 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
     # One line more than needed, so that the 36 planes do not all fall into the same cache sets.
     input_plane, result_plane = most * depth + 16, most * tile.width + 16
 
-    corners, table = k.scratch(INT64, POINTS), k.scratch(INT64, POINTS * most)
+    pixels, table, uneven = k.scratch(INT64, POINTS * most), k.scratch(INT64, POINTS * most), k.scratch(INT64, most)
     inputs, results = k.scratch(FLOAT32, POINTS * input_plane), k.scratch(FLOAT32, POINTS * result_plane)
     halfway, patch_results = k.scratch(FLOAT32, POINTS * lanes), k.scratch(FLOAT32, RESULTS * RESULTS * tile.width)
     split = RowSplit(k, k.size(patches), tile)
     tiles = Tiles(k, tile, split.heights, columns)
+    direct_tiles = Tiles(k, replace(tile, fetches=0), {RESULTS}, columns)
+    energies = [f.variable(f.constant(0, FLOAT32, lanes)) for _ in range(CELLS * CELLS)]
     with f.loop(0, POINTS) as point, f.loop(0, most) as row:
         table[point * most + row] = (inputs + (point * input_plane + row * depth)).address()
 
-    def transform_channels(target: Any, channel: Any, count: int) -> None:
+    def stored_extent(y: Any, x: Any) -> tuple[Any, Any]:
+        return f.least(RESULTS, k.size(height) - y * RESULTS), f.least(RESULTS, k.size(width) - x * RESULTS)
+
+    def transform_channels(corners: Pointer, target: Any, channel: Any, count: int) -> None:
+        gains = (k.pointer(kernel.gains) + channel).load(count)
         for i in range(SIDE):
             row = [(f.pointer(corners[i * SIDE + j], FLOAT32) + channel).load(count) for j in range(SIDE)]
+            for j, pixel in enumerate(row):
+                energy, pixel = energies[i // 2 * CELLS + j // 2], f.padded(pixel * gains, lanes)
+                energy.value = f.multiply_add(pixel, pixel, energy.value)
             for j, value in enumerate(_transform_inputs(row)):
                 halfway[(i * SIDE + j) * lanes] = value
         with f.loop(0, SIDE) as j:
@@ -96,12 +148,15 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
         top, bottom = split.start(first), split.start(end)
         with f.when(transformed.value.differs(block)), f.loop(top, bottom) as patch:
             transformed.value = block
-            item, y, x = k.unflatten(patch, patch_grid)
+            (item, y, x), corners = k.unflatten(patch, patch_grid), pixels + (patch - top) * POINTS
             with f.loop(0, SIDE) as i:
                 reaches = [kernel.slides[0].reach(k, y, i), kernel.slides[1].reach(k, x, f.ramp(SIDE))]
                 corners[i * SIDE] = window_pointer(k, k.at(kernel.source, [item]), reaches, k.pointer(kernel.zeros))
             target = inputs + (patch - top) * depth
-            k.each_vector(depth, lanes, lambda channel, count: transform_channels(target, channel, count))
+            for energy in energies:
+                energy.value = 0
+            k.each_vector(depth, lanes, partial(transform_channels, corners, target))
+            uneven[patch - top] = _is_uneven([energy.value for energy in energies], *stored_extent(y, x)).to(INT64)
 
         with f.loop(0, POINTS) as point, f.loop(first, end) as index:
             row, panel = split.start(index) - top, k.at(kernel.weights, [number, point * depth])
@@ -119,11 +174,24 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
                 for j, column in enumerate(zip(*map(_transform_results, rows), strict=True)):
                     for i, value in enumerate(_transform_results(column)):
                         (patch_results + channel)[(i * RESULTS + j) * tile.width] = value
+            with f.when(uneven[patch - top].differs(0), rarely=True), f.loop(0, RESULTS) as i, f.loop(0, 3) as tap_row:
+                direct_tiles.multiply(
+                    RESULTS,
+                    pixels + ((patch - top) * POINTS + (i + tap_row) * SIDE),
+                    depth,
+                    k.at(kernel.direct, [number, tap_row * 3 * depth]),
+                    patch_results + i * RESULTS * tile.width,
+                    tile.width,
+                    number=number,
+                    adds=tap_row,
+                    taps=(3, 1),
+                )
 
-            def finish(count: Any, item: Any = item, y: Any = y * RESULTS, x: Any = x * RESULTS) -> None:
-                tall, wide = f.least(RESULTS, k.size(height) - y), f.least(RESULTS, k.size(width) - x)
+            def finish(count: Any, item: Any = item, y: Any = y, x: Any = x) -> None:
+                tall, wide = stored_extent(y, x)
                 with f.loop(0, tall) as i, f.loop(0, wide) as j:
                     source = patch_results + (i * RESULTS + j) * tile.width
-                    Writer(k, store, [item, y + i, x + j]).copy(source, number * tile.width, count, tile.vectors)
+                    writer = Writer(k, store, [item, y * RESULTS + i, x * RESULTS + j])
+                    writer.copy(source, number * tile.width, count, tile.vectors)
 
             each_width(k, number, tile.width, columns, finish)

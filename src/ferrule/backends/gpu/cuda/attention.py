@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import reduce
 from typing import Any
 
+from ferrule.backends.cpu.kernels.attention import masked
 from ferrule.backends.cpu.scalar import UINT32
 from ferrule.backends.gpu.cuda.warps import CHUNK, LANES, SIDE, SharedTile, Sums, Warps, results_bytes
 from ferrule.backends.gpu.emitter import GpuEmitter
@@ -72,7 +73,8 @@ def emit_tensor_attention(kernel: TensorAttention, k: GpuEmitter) -> None:
         result = dot * kernel.scale
         if kernel.mask is not None:
             query = f.least(top + lane // 4 + 8 * half, k.size(count) - 1)
-            result = result + k.widened(k.at(kernel.mask, [*batch, query, f.least(key, length - 1)]), kernel.mask.dtype)
+            bias = k.widened(k.at(kernel.mask, [*batch, query, f.least(key, length - 1)]), kernel.mask.dtype)
+            result = masked(result, bias, kernel.selects)
         return result if kernel.keys.shape[-2] % span == 0 else f.select(key < length, result, -math.inf)
 
     def weigh(dots: Sums, half: int, first: Any) -> None:

@@ -24,6 +24,7 @@ class Unverified(Gpu):
 
     def __init__(self, driver: CudaDriver, half: bool) -> None:
         super().__init__(driver, half)
+        self.rounds_each_op = half  # Tensor cores round their operands anyway.
         self.rules.update(RULES)
         self.templates.update({TensorProduct: emit_tensor_product, TensorAttention: emit_tensor_attention})
 

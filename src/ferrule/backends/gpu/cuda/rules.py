@@ -21,6 +21,7 @@ from ferrule.lower.formula import Checked, Formula, Own
 from ferrule.lower.lowering import Lowering, Rule, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, inverse, permuted, temporary
+from ferrule.ops.layers import MaskedAttention
 
 
 def _short_type(lowering: Lowering, node: Node) -> DType | None:
@@ -28,9 +29,11 @@ def _short_type(lowering: Lowering, node: Node) -> DType | None:
     dtype = node.output().dtype
     if any(0 in source.shape for source in node.sources):
         return None
+    factors = [lowering.formulas[source] for source in node.sources[:3]]  # Not a mask, which stays as it is.
+    if len(stored := {factor.unwidened().dtype for factor in factors}) == 1:
+        (dtype,) = stored
     if dtype == FLOAT32 and lowering.device.half:
-        factors = node.sources[:3]  # Not a mask, which stays as it is.
-        constants = [lowering.constant_array(lowering.formulas[source]) for source in factors]
+        constants = map(lowering.constant_array, factors)
         fits = all(array is None or np.abs(array).max() <= np.finfo(FLOAT16).max for array in constants)
         return FLOAT16 if fits else None
     return dtype if dtype == FLOAT16 or (dtype == BFLOAT16 and not is_turing(lowering.device.target)) else None
@@ -121,7 +124,17 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
     masks = [lowering.view(lowering.formulas[mask]).broadcast((*batch, count, length)) for mask in node.sources[3:]]
     result = temporary(value.dtype, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
-    lowering.emit(TensorAttention(_rounding(result), queries, keys, values, masks[0] if masks else None, op.scale))
+    lowering.emit(
+        TensorAttention(
+            _rounding(result),
+            queries,
+            keys,
+            values,
+            masks[0] if masks else None,
+            op.scale,
+            isinstance(op, MaskedAttention),
+        )
+    )
     return Formula.of(result)
 
 
@@ -137,5 +150,6 @@ RULES: dict[type, Rule] = {
     ops.MatMul: lower_matmul,
     ops.Conv: lower_conv,
     ops.Attention: lower_attention,
+    MaskedAttention: lower_attention,
     ops.Normalize: lower_normalize,
 }

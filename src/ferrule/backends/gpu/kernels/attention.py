@@ -13,6 +13,7 @@ from functools import partial, reduce
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Writer
+from ferrule.backends.cpu.kernels.attention import masked
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.ir.sizes import ceil_divide, fixed
 from ferrule.ir.types import FLOAT32
@@ -39,6 +40,8 @@ class BlockedAttention(Kernel):
     values: View
     mask: View | None
     scale: float
+    # Whether a mask below `HIDING` replaces its score.
+    selects: bool
 
 
 def local_bytes(depth: int, width: int) -> int:
@@ -88,7 +91,10 @@ def emit_attention(kernel: BlockedAttention, k: GpuEmitter) -> None:
         each(depth, multiply)
         scores = [dot.value * kernel.scale for dot in dots]
         if kernel.mask is not None:
-            scores = [score + of_my_queries(kernel.mask, n) for score, n in zip(scores, numbers, strict=True)]
+            scores = [
+                masked(score, of_my_queries(kernel.mask, n), kernel.selects)
+                for score, n in zip(scores, numbers, strict=True)
+            ]
         highest = reduce(f.greatest, scores, top.value)
         origin = f.select(highest.equals(-math.inf), nothing, highest)  # While every key so far is masked.
         fading = maths.exp_of_negative(top.value - origin)
