@@ -6,8 +6,8 @@ from as_a_user import model_bytes
 from samediff.sketches import Sketch, collatz, floats
 
 import ferrule
-from ferrule.errors import IndexRangeError, LimitError, ModelError
-from ferrule.formats.samediff import save_samediff
+from ferrule.errors import IndexRangeError, LimitError, ModelError, RunError
+from ferrule.formats.samediff import load_samediff, save_samediff
 from ferrule.ops.opaque import If, Loop
 
 f32 = np.float32
@@ -121,3 +121,55 @@ def test_long_chains_open_and_deep_nesting_is_refused():
         x = s.switch(x, s.op("less", x, f32(0)))[1]
     with pytest.raises(LimitError, match="nested"):
         ferrule.load(s.bytes())
+
+
+def asserting(place):
+    """A graph of `x` with an assertion that nothing reads, an `x` that passes, and an `x` that fails."""
+    s = Sketch()
+    x = s.placeholder("x", f32, ())
+
+    def check(value):
+        s.op("Assert", s.op("less", value, f32(5), name="small"), name="guard")
+        return value
+
+    def branch(value):
+        low, high = s.switch(value, s.op("less", value, f32(10)))[::-1]
+        return s.op("merge", check(low), high)
+
+    def count(test=lambda n: n, body=lambda n: n):
+        first = s.value(f32(0))
+        return s.loop([first], lambda n: s.op("less", test(n), x), lambda n: [s.op("add", body(n), f32(1))])[0]
+
+    def unmerged():
+        check(s.switch(x, s.op("less", x, f32(10)))[1])
+        return x
+
+    build, good, bad = {
+        "outside": (lambda: check(x), 4, 5),
+        "branch": (lambda: branch(x), 12, 7),
+        "branch with no merge": (unmerged, 12, 7),
+        "body": (lambda: count(body=check), 5, 6),
+        "test": (lambda: count(test=check), 4, 5),
+        "branch in a body": (lambda: count(body=branch), 5, 6),
+    }[place]
+    s.op("multiply", build(), f32(2), name="y")
+    return s, f32(good), f32(bad)
+
+
+@pytest.mark.parametrize("place", ["outside", "branch", "branch with no merge", "body", "test", "branch in a body"])
+def test_a_false_assertion_raises(place, program_of):
+    sketch, good, bad = asserting(place)
+    program = program_of(sketch.bytes())
+    for _ in range(2):
+        assert program.run({"x": good})["y"] == 2 * good
+        with pytest.raises(RunError, match=r'Assert ".*the condition ".*" is false'):
+            program.run({"x": bad})
+
+
+def test_a_part_keeps_the_assertions_that_need_no_further_input():
+    sketch, good, bad = asserting("outside")
+    sketch.op("Assert", sketch.placeholder("other", np.bool_, ()))
+    program = ferrule.compile(load_samediff(sketch.bytes(), outputs=["y"]))
+    assert program.run({"x": good})["y"] == 8
+    with pytest.raises(RunError, match=r'Assert "guard".*"small" is false'):
+        program.run({"x": bad})

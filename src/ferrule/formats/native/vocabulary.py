@@ -63,7 +63,7 @@ FUNCTIONS: dict[Word, Place] = {
     **_rows("ops.dynamic", "count_up=_count_up first=_first reshape=_reshape_to"),
     **_rows("formats.onnx.forest", "forest.predict=Forest.predict"),
     **_rows("formats.samediff.operations", "nd4j.operation=build_operation"),
-    **_rows("formats.samediff.entries.flow_ops", "nd4j.refuse_merge=refuse_merge"),
+    **_rows("formats.samediff.entries.flow_ops", "nd4j.assert=check_assertion nd4j.refuse_merge=refuse_merge"),
     **_rows("formats.samediff.entries.tensor_arrays", "nd4j.list_operation=run_list_operation"),
     **_rows(f"{_ONNX}.casts", "text.parse=_parse text.spell=_spell"),
     **_rows(

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial, reduce
 
 import numpy as np
 
 from ferrule import ops
-from ferrule.errors import FerruleError, LimitError, ModelError
+from ferrule.errors import FerruleError, LimitError, ModelError, UnsupportedError
 from ferrule.formats.onnx.entries.control import _form, _joined
-from ferrule.formats.samediff.entries.flow_ops import refuse_merge
+from ferrule.formats.samediff.entries.flow_ops import check_assertion, refuse_merge
 from ferrule.formats.samediff.linking import Item, Links
 from ferrule.formats.samediff.liveness import MAX_NESTING, Condition, Conditions, Frame, Liveness
 from ferrule.formats.samediff.operations import now_or_later
@@ -26,6 +27,9 @@ from ferrule.ops.sources import Constant
 # A loop's condition is built twice, and its body again if a type widens, so nesting multiplies the work.
 WORK_PER_ITEM, LEAST_WORK = 200, 20_000
 _HANDING_ON = ("switch", "enter", "next_iteration")
+_FLAG = TensorType(BOOL, ())
+# The index, on a loop's first merge, of the flag that depends on all of the loop's assertions.
+_PASSED = -1
 
 
 @dataclass(eq=False)
@@ -71,8 +75,8 @@ class _Scope:
 
 
 class _Builder:
-    def __init__(self, links: Links) -> None:
-        self.links, self.flow = links, Liveness(links)
+    def __init__(self, links: Links, flow: Liveness, assertions: Sequence[Item]) -> None:
+        self.links, self.flow, self.assertions = links, flow, assertions
         self.work = LEAST_WORK + WORK_PER_ITEM * len(links.items)
 
     def value(self, tensor: TensorId, scope: _Scope) -> Output:
@@ -137,18 +141,65 @@ class _Builder:
     def _branch(self, merges: Sequence[int], predicate: TensorId, scope: _Scope) -> None:
         choices = [self.flow.choices[id] for id in merges]
         sides = {True: [choice.then for choice in choices], False: [choice.otherwise for choice in choices]}
+        results = self._either(predicate, scope, lambda side, inner: self.build(sides[side], inner))
+        scope.values.update(zip(((id, 0) for id in merges), results, strict=True))
+
+    def _either(
+        self, predicate: TensorId, scope: _Scope, build: Callable[[bool, _Scope], list[Output]]
+    ) -> list[Output]:
         condition = self._predicate(predicate, scope)
         if isinstance(condition.op, Constant):
             taken = bool(condition.op.value)
-            results = self.build(sides[taken], scope.within(scope.region, (predicate, taken)))
-        else:
-            regions = {side: _Region(scope.region) for side in sides}
-            built = {side: self.build(sides[side], scope.within(regions[side], (predicate, side))) for side in sides}
-            shared = list(regions[True].captured | regions[False].captured)
-            graphs = tuple(_closed(map(regions[side].parameter_for, shared), built[side]) for side in sides)
-            types = tuple(_joined(a.type, b.type) for a, b in zip(built[True], built[False], strict=True))
-            results = Node(If(types, graphs), [condition, *shared]).outputs
-        scope.values.update(zip(((id, 0) for id in merges), results, strict=True))
+            return build(taken, scope.within(scope.region, (predicate, taken)))
+        regions = {side: _Region(scope.region) for side in (True, False)}
+        built = {side: build(side, scope.within(regions[side], (predicate, side))) for side in regions}
+        shared = list(regions[True].captured | regions[False].captured)
+        graphs = tuple(_closed(map(regions[side].parameter_for, shared), built[side]) for side in regions)
+        types = tuple(_joined(a.type, b.type) for a, b in zip(built[True], built[False], strict=True))
+        return Node(If(types, graphs), [condition, *shared]).outputs
+
+    def _under(self, condition: Condition, assertions: Iterable[Item]) -> list[Item]:
+        return [item for item in assertions if condition in self.flow.conditions[item.id, 0]]
+
+    def passed(self, assertions: Iterable[Item], scope: _Scope) -> Output:
+        """A flag that is true, but whose computation raises if one of the assertions is live and fails."""
+        flags, nested = [], dict[int | TensorId, list[Item]]()
+        for item in assertions:
+            if self.flow.conditions[item.id, 0] <= scope.conditions:
+                flags.append(self._asserted(item, scope))
+            else:
+                nested.setdefault(self._way_to(item, scope), []).append(item)
+        for way, items in nested.items():
+            if isinstance(way, int):
+                frame = self.flow.frames[way]
+                self.build([(frame.exits[0].id, 0)], scope)
+                flags.append(self.value((frame.merges[0], _PASSED), scope))
+            else:
+                flags += self._either(way, scope, partial(self._side_passed, items, way))
+        flags = [flag for flag in flags if not isinstance(flag.op, Constant)]
+        return reduce(ops.bitwise_and, flags) if flags else ops.constant(True)
+
+    def _side_passed(self, assertions: Sequence[Item], predicate: TensorId, side: bool, scope: _Scope) -> list[Output]:
+        return [self.passed(self._under((predicate, side), assertions), scope)]
+
+    def _asserted(self, item: Item, scope: _Scope) -> Output:
+        (condition,) = self.build(item.inputs[:1], scope)
+        if isinstance(condition.op, Constant) and np.all(condition.op.value):
+            return ops.constant(True)
+        with originating([item.label]):
+            return Host((_FLAG,), "Assert", partial(check_assertion, self.links.names[item.inputs[0]][0]))(condition)
+
+    def _way_to(self, item: Item, scope: _Scope) -> int | TensorId:
+        """The frame, or else the predicate, of a loop or a branch around the item that can be entered from here."""
+        conditions = self.flow.conditions
+        left = conditions[item.id, 0] - scope.conditions
+        for id in sorted(each for each in left if isinstance(each, int)):
+            if (exits := self.flow.frames[id].exits) and conditions[exits[0].id, 0] <= scope.conditions:
+                return id
+        for predicate, _ in sorted(each for each in left if isinstance(each, tuple)):
+            if conditions[predicate] <= scope.conditions:
+                return predicate
+        raise UnsupportedError(f"{item.label} is in a loop that has no exit, so it cannot be checked; remove the loop")
 
     def _trip(
         self, frame: Frame, carried: Sequence[Output], scope: _Scope, region: _Region, *more: Condition
@@ -160,26 +211,48 @@ class _Builder:
     def _loop(self, frame: Frame, scope: _Scope) -> None:
         """A frame tests before each trip and a Loop after it, so the test is built twice."""
         firsts = [self.value(tensor, scope) for tensor in frame.firsts]
-        starts = self._predicate(frame.predicate, self._trip(frame, firsts, scope, scope.region))
+        first_test = self._trip(frame, firsts, scope, scope.region)
+        starts = self._predicate(frame.predicate, first_test)
         types = [renew_symbols(value.type) for value in firsts]
         while True:  # Types only widen, so this ends.
             region = _Region(scope.region)
             carried = [Parameter(f"carried {number}", type)() for number, type in enumerate(types)]
-            nexts = self.build(frame.nexts, self._trip(frame, carried, scope, region, (frame.predicate, True)))
+            trip = self._trip(frame, carried, scope, region, (frame.predicate, True))
+            nexts = self.build(frame.nexts, trip)
             wider = [_joined(type, value.type) for type, value in zip(types, nexts, strict=True)]
             if list(map(_form, wider)) == list(map(_form, types)):
                 break
             types = wider
-        goes_on = self._predicate(frame.predicate, self._trip(frame, nexts, scope, region))
-        counters = [Parameter("trip", TensorType(INT64, ()))(), Parameter("condition", TensorType(BOOL, ()))()]
+        next_test = self._trip(frame, nexts, scope, region)
+        goes_on, keys = self._predicate(frame.predicate, next_test), [(id, 0) for id in frame.merges]
+        if assertions := self._under(frame.id, self.assertions):
+            in_body = self._under((frame.predicate, True), assertions)
+            in_test = [item for item in assertions if item not in in_body]
+            keys.append((frame.merges[0], _PASSED))
+            types.append(_FLAG)
+            carried.append(Parameter("passed", _FLAG)())
+            firsts.append(self.passed(in_test, first_test))
+            nexts.append(carried[-1] & self.passed(in_body, trip) & self.passed(in_test, next_test))
+        counters = [Parameter("trip", TensorType(INT64, ()))(), Parameter("condition", _FLAG)()]
         body = _closed([*counters, *carried, *region.captured.values()], [goes_on, *nexts])
         inputs = [ops.constant(highest(INT64), INT64), starts, *firsts, *region.captured]
-        lasts = dict(zip(frame.merges, Node(Loop(tuple(types), (body,), len(types)), inputs).outputs, strict=True))
-        scope.values.update({(item.id, 0): lasts[self.flow.root(item.inputs[0])[0]] for item in frame.exits})
+        lasts = dict(zip(keys, Node(Loop(tuple(types), (body,), len(types)), inputs).outputs, strict=True))
+        scope.values.update({(item.id, 0): lasts[self.flow.root(item.inputs[0])] for item in frame.exits})
+        if assertions:
+            scope.values[keys[-1]] = lasts[keys[-1]]
 
 
 def _closed(inputs: Iterable[Output], results: Sequence[Output]) -> Graph:
     return Graph(inputs, {str(number): value for number, value in enumerate(results)})
+
+
+def _after(flag: Output, values: Sequence[Output]) -> Sequence[Output]:
+    """The same values, made to depend on the flag. An `If` does that for every type, and has a gradient."""
+    if isinstance(flag.op, Constant):
+        return values
+    types = tuple(renew_symbols(value.type) for value in values)
+    sides = [[Parameter(f"outer {number}", type)() for number, type in enumerate(types)] for _ in range(2)]
+    return Node(If(types, tuple(_closed(side, side) for side in sides)), [flag, *values]).outputs
 
 
 def _source(variable: Variable, name: str, is_fed: bool, is_legacy: bool) -> Output:
@@ -201,13 +274,15 @@ def import_graph(record: FlatGraph, outputs: Sequence[str] | None) -> Graph:
     links = Links(record)
     for tensor in record.outputs:
         links.require(tensor, "the list of outputs")
-    builder = _Builder(links)
+    flow = Liveness(links)
     if outputs is not None:
         wanted = {name: links.find(name, "the outputs include") for name in outputs}
     else:
-        tensors = record.outputs or [tensor for tensor in links.unread() if not builder.flow.conditions[tensor]]
+        tensors = record.outputs or [tensor for tensor in links.unread() if not flow.conditions[tensor]]
         wanted = {links.names[tensor][0]: tensor for tensor in tensors}
-    links.require_known(wanted.values())
+    assertions = links.assertions(None if outputs is None else wanted.values())
+    links.require_known([*wanted.values(), *(item.inputs[0] for item in assertions)])
+    builder = _Builder(links, flow, assertions)
 
     scope, inputs, fed = _Scope(_Region()), [], set(record.placeholders)
     for item in links.items.values():
@@ -218,10 +293,11 @@ def import_graph(record: FlatGraph, outputs: Sequence[str] | None) -> Graph:
             scope.values[item.id, 0] = value
             inputs += [value] if isinstance(value.op, Parameter) else []
     results = builder.build(list(wanted.values()), scope)
+    checked = _after(builder.passed(assertions, scope), results)
     for tensor, value in scope.values.items():
-        value.tensor.names += [name for name in links.names[tensor] if [name] != value.tensor.names[:1]]
+        value.tensor.names += [name for name in links.names.get(tensor, ()) if [name] != value.tensor.names[:1]]
     about = {"loss_variables": list(record.loss_variables), "training_config": record.training_config}
-    graph = Graph(inputs, zip(wanted, results, strict=True), metadata={"samediff": about})
+    graph = Graph(inputs, zip(wanted, checked, strict=True), metadata={"samediff": about})
     if outputs is not None:
         read = {source for node in graph.nodes() for source in node.sources}
         graph.inputs = {name: value for name, value in graph.inputs.items() if value in read}

@@ -115,13 +115,29 @@ class Links:
         skipped = {"variable", *WITHOUT_RESULT, *GIVE_FLOWS, "enter", "next_iteration", "loop_cond"}
         return [t for item in self.items.values() if item.op not in skipped for t in item.outputs if t not in read]
 
-    def require_known(self, wanted: Iterable[TensorId]) -> None:
-        """Refuse at once all the unknown ops that `wanted` depends on."""
+    def needed_for(self, wanted: Iterable[TensorId]) -> set[int]:
+        """The ids of the items that `wanted` depends on."""
         reached, stack = set(), [id for id, _ in wanted]
         while stack:
             if (id := stack.pop()) not in reached:
                 reached.add(id)
                 stack += [source for source, _ in self.items[id].inputs]
+        return reached
+
+    def assertions(self, part: Iterable[TensorId] | None) -> list[Item]:
+        """For a part of the graph, only those that need no further input and no unknown op."""
+        found = [item for item in self.items.values() if item.op == "Assert"]
+        if empty := [item for item in found if not item.inputs]:
+            raise ModelError(f"{empty[0].label} has no condition; the file is damaged")
+        if part is None or not found:
+            return found
+        unfed = {id for id, item in self.items.items() if item.variable and item.variable.array is None}
+        barred = {id for id, item in self.items.items() if item.op is None} | (unfed - self.needed_for(part))
+        return [item for item in found if barred.isdisjoint(self.needed_for(item.inputs[:1]))]
+
+    def require_known(self, wanted: Iterable[TensorId]) -> None:
+        """Refuse at once all the unknown ops that `wanted` depends on."""
+        reached = self.needed_for(wanted)
         unknown: dict[str, list[str]] = {}
         for item in self.items.values():
             if item.op is None and item.id in reached:

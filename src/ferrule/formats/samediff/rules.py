@@ -12,6 +12,7 @@ from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.samediff.arrays import DTYPES, number_of
 from ferrule.formats.samediff.draft import Tensor
+from ferrule.formats.samediff.entries.flow_ops import check_assertion
 from ferrule.formats.samediff.entries.indexing import SCATTERS
 from ferrule.formats.samediff.entries.tensor_arrays import FLOW, run_list_operation
 from ferrule.formats.samediff.exporter import Exporter, Rule
@@ -321,6 +322,9 @@ def _deferred(write: Exporter, node: Node, op: Deferred) -> Tensor | list[Tensor
 
 @_rule(Host)
 def _host(write: Exporter, node: Node, op: Host) -> list[Tensor]:
+    if isinstance(op.function, partial) and op.function.func is check_assertion:
+        write.draft.node("Assert", write.inputs(node), [BOOL])
+        return [write.draft.constant(True)]  # In ND4J an assertion has no result to read.
     if not isinstance(op.function, partial) or op.function.func is not run_list_operation:
         raise UnsupportedError(op.name)
     dtypes = [FLOAT32 if type == FLOW else type.dtype for type in op.types]

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.errors import RunError
 from ferrule.formats.onnx.entries.arguments import scalar
 from ferrule.formats.samediff.entries.registry import nd4j_op
 from ferrule.formats.samediff.records import Arguments
-from ferrule.ir import Output
+from ferrule.ir import Array, Output
 from ferrule.ir.types import BOOL
 
-# Their outputs are dummies, which only order other nodes.
+# Their outputs are dummies, which only order other nodes. The importer checks assertions, read or not.
 WITHOUT_RESULT = ("noop", "Assert")
 
 
@@ -25,6 +27,13 @@ def nothing(arguments: Arguments, *inputs: Output) -> Output:
 def predicate(arguments: Arguments, value: Output) -> Output:
     """Also what a switch makes of its second input, which is a float in legacy files."""
     return ops.cast(scalar(value, "a predicate"), BOOL)
+
+
+def check_assertion(name: str, condition: Array) -> tuple[Array]:
+    """Saved graphs refer to this function by name."""
+    if not np.all(condition):
+        raise RunError(f'the condition "{name}" is false; check the inputs against what the model asserts of them')
+    return (np.array(True),)
 
 
 def refuse_merge(*values: Any) -> NoReturn:
