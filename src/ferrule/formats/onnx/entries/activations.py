@@ -10,7 +10,7 @@ from ferrule.formats.onnx.entries.movement import flatten
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ops.checks import normalize_axis
-from ferrule.ops.elementwise import as_value
+from ferrule.ops.elementwise import as_value, relaxed_cast
 from ferrule.ops.movement import along_axis, positions
 
 
@@ -20,7 +20,7 @@ def _leak(x: Output, slope: Output | float) -> Output:
 
 @onnx_op("LeakyRelu")
 def leaky_relu(x: Output, *, alpha: float = 0.01, consumed_inputs: Ints = ()) -> Output:
-    return ops.cast(_leak(widen(x), alpha), x.dtype)
+    return relaxed_cast(_leak(widen(x), alpha), x.dtype)
 
 
 @onnx_op("PRelu", since=7)
@@ -41,12 +41,12 @@ def thresholded_relu(x: Output, *, alpha: float = 1.0) -> Output:
 @onnx_op("Elu")
 def elu(x: Output, *, alpha: float = 1.0, consumed_inputs: Ints = ()) -> Output:
     wide = widen(x)
-    return ops.cast(ops.where(ops.less_equal(wide, 0), ops.expm1(wide) * alpha, wide), x.dtype)
+    return relaxed_cast(ops.where(ops.less_equal(wide, 0), ops.expm1(wide) * alpha, wide), x.dtype)
 
 
 @onnx_op("Selu", since=6)
 def selu(x: Output, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Output:
-    return ops.cast(elu(widen(x), alpha=alpha) * gamma, x.dtype)
+    return relaxed_cast(elu(widen(x), alpha=alpha) * gamma, x.dtype)
 
 
 @onnx_op("Selu")
@@ -59,49 +59,49 @@ def selu_with_short_defaults(
 @onnx_op("Celu")
 def celu(x: Output, *, alpha: float = 1.0) -> Output:
     wide = widen(x)
-    return ops.cast(ops.where(ops.less(wide, 0), ops.expm1(wide / alpha) * alpha, wide), x.dtype)
+    return relaxed_cast(ops.where(ops.less(wide, 0), ops.expm1(wide / alpha) * alpha, wide), x.dtype)
 
 
 @onnx_op("HardSigmoid")
 def hard_sigmoid(x: Output, *, alpha: float = 0.2, beta: float = 0.5, consumed_inputs: Ints = ()) -> Output:
-    return ops.cast(ops.clip(widen(x) * alpha + beta, 0, 1), x.dtype)
+    return relaxed_cast(ops.clip(widen(x) * alpha + beta, 0, 1), x.dtype)
 
 
 @onnx_op("HardSwish")
 def hard_swish(x: Output) -> Output:
     wide = widen(x)
-    return ops.cast(wide * hard_sigmoid(wide, alpha=1 / 6), x.dtype)
+    return relaxed_cast(wide * hard_sigmoid(wide, alpha=1 / 6), x.dtype)
 
 
 @onnx_op("Swish")
 def swish(x: Output, *, alpha: float = 1.0) -> Output:
     wide = widen(x)
-    return ops.cast(wide * ops.sigmoid(wide if alpha == 1 else wide * alpha), x.dtype)
+    return relaxed_cast(wide * ops.sigmoid(wide if alpha == 1 else wide * alpha), x.dtype)
 
 
 @onnx_op("Softplus")
 def softplus(x: Output) -> Output:
     wide = widen(x)
-    return ops.cast(ops.maximum(0, wide) + ops.log1p(ops.exp(-abs(wide))), x.dtype)
+    return relaxed_cast(ops.maximum(0, wide) + ops.log1p(ops.exp(-abs(wide))), x.dtype)
 
 
 @onnx_op("Softsign")
 def softsign(x: Output) -> Output:
     wide = widen(x)
-    return ops.cast(wide / (abs(wide) + 1), x.dtype)
+    return relaxed_cast(wide / (abs(wide) + 1), x.dtype)
 
 
 @onnx_op("Mish")
 def mish(x: Output) -> Output:
     wide = widen(x)
-    return ops.cast(wide * ops.tanh(softplus(wide)), x.dtype)
+    return relaxed_cast(wide * ops.tanh(softplus(wide)), x.dtype)
 
 
 @onnx_op("Shrink")
 def shrink(x: Output, *, bias: float = 0.0, lambd: float = 0.5) -> Output:
     wide = as_real(x)
     above = ops.where(ops.greater(wide, lambd), wide - bias, 0)
-    return ops.cast(ops.where(ops.less(wide, -lambd), wide + bias, above), x.dtype)
+    return relaxed_cast(ops.where(ops.less(wide, -lambd), wide + bias, above), x.dtype)
 
 
 @onnx_op("Gelu")

@@ -13,6 +13,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, is_float
 from ferrule.ops.checks import normalize_axis
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import constant_scalar
 
 _UNARY: dict[str, Callable[[Output], Output]] = {
@@ -39,7 +40,7 @@ def _power(base: Output, exponent: Output) -> Output:
     # The common type must hold the exponent exactly: rounding an odd one would lose the sign of the result.
     is_short = widen(exponent).dtype == FLOAT32 or constant_scalar(exponent) in range(-(2**10), 2**10)
     common = as_real(base).dtype if is_short else FLOAT64
-    return ops.cast(ops.cast(base, common) ** ops.cast(exponent, common), base.dtype)
+    return relaxed_cast(ops.cast(base, common) ** ops.cast(exponent, common), base.dtype)
 
 
 _BINARY: dict[str, Callable[[Output, Output], Output]] = {
@@ -98,7 +99,7 @@ for _name in _VARIADIC:
 @onnx_op("Mean")
 def mean(first: Output, *others: Output, consumed_inputs: Ints = ()) -> Output:
     total = functools.reduce(ops.add, map(widen, others), widen(first))
-    return ops.cast(ops.divide(total, 1 + len(others)), first.dtype)
+    return relaxed_cast(ops.divide(total, 1 + len(others)), first.dtype)
 
 
 @onnx_op("Mod")

@@ -24,7 +24,7 @@ from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, may_be_natural, same
 from ferrule.ir.types import BOOL, FLOAT64
 from ferrule.ops.checks import require
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 
 
 @onnx_op("Attention", since=24)
@@ -84,7 +84,7 @@ def attention(
     )
     results = [merge_heads(attending.result()) if packed else attending.result(), keys, values]
     if output_count > 3:
-        results.append(ops.cast(attending.stages()[qk_matmul_output_mode], queries.dtype))
+        results.append(relaxed_cast(attending.stages()[qk_matmul_output_mode], queries.dtype))
     return results
 
 
@@ -169,7 +169,7 @@ def causal_conv_with_state(
     if bias is not None:
         shaped(bias, (channels,), "the bias")
         y = y + at_least_float32(bias)[:, None]
-    return ops.cast(y if activation == "none" else y * ops.sigmoid(y), x.dtype), ops.narrow(whole, 2, length, kept)
+    return relaxed_cast(y if activation == "none" else y * ops.sigmoid(y), x.dtype), ops.narrow(whole, 2, length, kept)
 
 
 @onnx_op("GroupedMatMul", since=29)
@@ -193,11 +193,11 @@ def grouped_matmul(
 def gelu_gate(gate: Output, x: Output, *, approximate: str = "none") -> Output:
     one_of("approximate", approximate, ("none", "tanh"))
     shaped(x, gate.shape, "B")
-    return ops.cast(ops.gelu(at_least_float32(gate), approximate == "tanh") * at_least_float32(x), x.dtype)
+    return relaxed_cast(ops.gelu(at_least_float32(gate), approximate == "tanh") * at_least_float32(x), x.dtype)
 
 
 @onnx_op("SwiGLU", since=28)
 def swish_gate(gate: Output, x: Output, *, alpha: float = 1.0) -> Output:
     shaped(x, gate.shape, "B")
     gate = at_least_float32(gate)
-    return ops.cast(gate * ops.sigmoid(gate * alpha) * at_least_float32(x), x.dtype)
+    return relaxed_cast(gate * ops.sigmoid(gate * alpha) * at_least_float32(x), x.dtype)

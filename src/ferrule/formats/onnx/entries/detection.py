@@ -18,6 +18,7 @@ from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.ops.checks import require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import along_axis
 from ferrule.ops.opaque import Host
 
@@ -85,7 +86,7 @@ def roi_align(
         values = ops.where(near[0] & near[1], functools.reduce(ops.maximum, terms), 0)
         largest = ops.reduce_max(ops.where(used[0] & used[1], values, -math.inf), _SAMPLES, keep=True)
         pooled = ops.where(ops.greater(total, 0), largest, 0)
-    return ops.cast(ops.squeeze(pooled, _SAMPLES), x.dtype)
+    return relaxed_cast(ops.squeeze(pooled, _SAMPLES), x.dtype)
 
 
 onnx_op("RoiAlign", since=10)(functools.partial(roi_align, coordinate_transformation_mode="output_half_pixel"))

@@ -13,6 +13,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import broadcast_size, product
 from ferrule.ops.checks import common_size, require
+from ferrule.ops.elementwise import relaxed_cast
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
@@ -109,4 +110,4 @@ def einsum(*inputs: Output, equation: str) -> Output:
         shared = [len(set(total.labels) & set(x.labels)) for x in waiting]
         other = waiting.pop(shared.index(max(shared)))
         total = _contract(total, other, {*labels, *(label for x in waiting for label in x.labels)})
-    return ops.cast(total.summed_to(labels).arranged(labels), dtype)
+    return relaxed_cast(total.summed_to(labels).arranged(labels), dtype)

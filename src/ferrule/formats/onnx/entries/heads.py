@@ -14,7 +14,7 @@ from ferrule.ir import DType, Output, Size
 from ferrule.ir.sizes import bounds, describe, fixed, may_be_same, product, same
 from ferrule.ir.types import FLOAT64, INT64
 from ferrule.ops.checks import common_size, require_broadcasts_to
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 
 
 def share(total: Size, heads: Size | None) -> Size:
@@ -55,7 +55,7 @@ def rotate(x: Output, cosines: Output, sines: Output, interleaved: int) -> Outpu
     first, second = (ops.squeeze(part, axis) for part in ops.split(turned, axis, [1, 1]))
     cosines, sines = (ops.cast(table, turned.dtype)[:, None] for table in (cosines, sines))
     turned = ops.stack([first * cosines - second * sines, first * sines + second * cosines], axis)
-    turned = ops.cast(ops.reshape(turned, (*leading, 2 * pairs)), x.dtype)
+    turned = relaxed_cast(ops.reshape(turned, (*leading, 2 * pairs)), x.dtype)
     return turned if rest.shape[3] == 0 else ops.concat([turned, rest], 3)
 
 
@@ -149,13 +149,13 @@ class Attending:
             column = ops.broadcast_to(ops.cast(self.sinks, scores.dtype)[:, None, None], (*scores.shape[:3], 1))
             scores = ops.concat([scores, column], 3)
         weights = ops.narrow(ops.softmax(scores), 3, 0, raw.shape[3])
-        return [raw, capped, biased, self.sighted(ops.cast(weights, raw.dtype))]
+        return [raw, capped, biased, self.sighted(relaxed_cast(weights, raw.dtype))]
 
     def result(self) -> Output:
         dtype = self.queries.dtype
         if self.softcap > 0 or self.sinks is not None or self.in_float64 or self.values.dtype != dtype:
             weights = self.grouped(self.stages()[-1])
-            return ops.cast(self.ungrouped(weights @ self.grouped(ops.cast(self.values, weights.dtype))), dtype)
+            return relaxed_cast(self.ungrouped(weights @ self.grouped(ops.cast(self.values, weights.dtype))), dtype)
         queries, keys, values = map(self.grouped, (self.queries, self.keys, self.values))
         mask = None if self.bias is None else self.grouped(ops.cast(self.bias, dtype))
         return self.sighted(self.ungrouped(ops.attention(queries, keys, values, self.factor, mask)))

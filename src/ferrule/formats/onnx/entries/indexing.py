@@ -14,6 +14,7 @@ from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, product
 from ferrule.ir.types import BOOL, INT64, STRING, is_float
 from ferrule.ops.checks import normalize_axis, require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.indexing import indices_along_axis
 from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import along_axis, positions, with_size
@@ -56,7 +57,7 @@ def _scatter(x: Output, indices: Sequence[Output], updates: Output, reduction: s
     wide = widen(x).dtype if is_float(x.dtype) or x.dtype.itemsize == 8 else INT64
     counts = ops.scatter(ops.full(x.shape, 1, wide), indices, ops.constant(1, wide), "add")
     if is_float(wide):
-        return ops.cast(ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), "add") / counts, x.dtype)
+        return relaxed_cast(ops.scatter(ops.cast(x, wide), indices, ops.cast(updates, wide), "add") / counts, x.dtype)
     # Quotients and remainders are summed apart, so that a sum which would overflow still has its mean.
     old, new, shares = ops.cast(x, wide), ops.cast(updates, wide), ops.gather(counts, indices)
     whole = ops.scatter(ops.divide(old, counts), indices, ops.divide(new, shares), "add")

@@ -13,6 +13,7 @@ from ferrule.ir import Output
 from ferrule.ir.sizes import ceil_divide, fixed
 from ferrule.ir.types import FLOAT32, FLOAT64
 from ferrule.ops.checks import require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.recurrence import recur
 
 CHUNK = 16
@@ -112,5 +113,5 @@ def linear_attention(
     result, history = _scan(start[:, :, None], queries, keys, values, decay, rates)
     result = ops.reshape(ops.move_axis(result, 0, 3), (batch, heads * queries.shape[3], chunks * chunk, shape[3]))
     result = merge_heads(ops.narrow(result, 2, 0, tokens)) * (scale or max(fixed(shape[2]), 1) ** -0.5)
-    states = ops.cast(ops.move_axis(history[:, :, :, 0], 0, 1), state_dtype)
-    return [ops.cast(result, dtype), states[:, chunks], ops.narrow(states, 1, 1, chunks)]
+    states = relaxed_cast(ops.move_axis(history[:, :, :, 0], 0, 1), state_dtype)
+    return [relaxed_cast(result, dtype), states[:, chunks], ops.narrow(states, 1, 1, chunks)]

@@ -11,6 +11,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import BOOL, INT64
 from ferrule.ops.checks import require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_array
 from ferrule.ops.random import uniform
 
@@ -37,7 +38,7 @@ def negative_log_likelihood(
         losses = ops.reduce_sum(losses)
     if reduction == "mean":
         losses = losses / ops.reduce_sum(ops.where(ignored, 0, shares))
-    return ops.cast(losses, x.dtype)
+    return relaxed_cast(losses, x.dtype)
 
 
 @onnx_op("SoftmaxCrossEntropyLoss")
@@ -51,7 +52,7 @@ def softmax_cross_entropy(
 ) -> list[Output]:
     logs = ops.log_softmax(widen(x), 1)
     loss = negative_log_likelihood(logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
-    return [ops.cast(loss, x.dtype), ops.cast(logs, x.dtype)]
+    return [relaxed_cast(loss, x.dtype), relaxed_cast(logs, x.dtype)]
 
 
 @onnx_op("Dropout", since=12)
@@ -66,7 +67,7 @@ def dropout(
     if share == 0:
         return dropout(x)
     kept = ops.greater_equal(uniform(x.shape, wide.dtype, seed), share)
-    return [ops.cast(wide * ops.cast(kept, wide.dtype) / (1 - share), x.dtype), kept]
+    return [relaxed_cast(wide * ops.cast(kept, wide.dtype) / (1 - share), x.dtype), kept]
 
 
 @onnx_op("Dropout", since=10)

@@ -16,7 +16,7 @@ from ferrule.formats.onnx.hosting import on_host
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT64
 from ferrule.ops.checks import require
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 
 _MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "LEAF")
 
@@ -156,4 +156,4 @@ def tree_ensemble(
         AGGREGATES[aggregate_function],
         owners + 1j * values[~ends],
     )
-    return ops.cast(transformed(_predict("TreeEnsemble", forest, x)[0], TRANSFORMS[post_transform]), x.dtype)
+    return relaxed_cast(transformed(_predict("TreeEnsemble", forest, x)[0], TRANSFORMS[post_transform]), x.dtype)

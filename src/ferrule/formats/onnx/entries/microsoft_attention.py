@@ -32,6 +32,7 @@ from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_same, same
 from ferrule.ir.types import INT64
 from ferrule.ops.checks import require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.sources import size_tensor
 
 # What ONNX Runtime adds to the score of a padding key. Being finite, it leaves a row of nothing but padding defined.
@@ -181,7 +182,7 @@ def multi_head_attention(
     heads[1:] = after_past(past_key, heads[1]), after_past(past_value, heads[2])
     offset = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
     attending = _padded_attention(heads, mask, attention_bias, offset, mask_filter_value, scale)
-    scores = [ops.cast(attending.stages()[2], query.dtype)] if output_count > 3 else []
+    scores = [relaxed_cast(attending.stages()[2], query.dtype)] if output_count > 3 else []
     return [merge_heads(attending.result()), *heads[1:], *scores]
 
 

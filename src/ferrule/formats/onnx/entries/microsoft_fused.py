@@ -18,7 +18,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import INT32
 from ferrule.ops.checks import normalize_axis, require
-from ferrule.ops.elementwise import as_value, at_least_float32
+from ferrule.ops.elementwise import as_value, at_least_float32, relaxed_cast
 
 EPSILON = 1e-12
 
@@ -35,7 +35,8 @@ def fast_gelu(x: Output, bias: Output | None = None) -> Output:
 
 @onnx_op("QuickGelu", domain=MICROSOFT)
 def quick_gelu(x: Output, *, alpha: float = 1.702) -> Output:
-    return x * ops.sigmoid(x * alpha)
+    wide = at_least_float32(x)
+    return relaxed_cast(wide * ops.sigmoid(wide * alpha), x.dtype)
 
 
 @onnx_op("BiasSplitGelu", domain=MICROSOFT)
@@ -199,4 +200,4 @@ def activated_group_norm(
     one_of("activation", activation, (0, 1))
     y = ops.move_axis(at_least_float32(x), 3 if channels_last else 1, 1)
     y = group_norm(y, scale, shift, num_groups=groups, epsilon=epsilon)
-    return ops.cast(ops.move_axis(y * ops.sigmoid(y) if activation else y, 1, 3 if channels_last else 1), x.dtype)
+    return relaxed_cast(ops.move_axis(y * ops.sigmoid(y) if activation else y, 1, 3 if channels_last else 1), x.dtype)

@@ -25,6 +25,7 @@ from ferrule.ir import DType, Output
 from ferrule.ir.sizes import ceil_divide, larger, product, same
 from ferrule.ir.types import INT64, is_float, is_integer
 from ferrule.ops.checks import normalize_axis, require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import with_size
 from ferrule.ops.quantization import BlockProduct
 
@@ -40,7 +41,7 @@ def matmul_integer_to_float(
     bias: Output | None = None,
 ) -> Output:
     step = product_scale(a_scale, b_scale)
-    return plus(ops.cast(ops.cast(matmul_integer(a, b, a_zero, b_zero), step.dtype) * step, a_scale.dtype), bias)
+    return plus(relaxed_cast(ops.cast(matmul_integer(a, b, a_zero, b_zero), step.dtype) * step, a_scale.dtype), bias)
 
 
 @onnx_op("DynamicQuantizeMatMul", domain=MICROSOFT)

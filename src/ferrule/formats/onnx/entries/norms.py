@@ -14,6 +14,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import may_be_same, product
 from ferrule.ops.checks import normalize_axis, require
+from ferrule.ops.elementwise import relaxed_cast
 
 
 def _moments(x: Output, axes: Iterable[int]) -> tuple[Output, Output]:
@@ -42,10 +43,10 @@ def batch_norm(
     if training_mode:
         moments = _moments(wide, (0, *spatial_axes(wide)))
         for given, old, new in zip((mean, variance), (center, spread), moments, strict=True):
-            running.append(ops.cast(ops.reshape(old * momentum + new * (1 - momentum), given.shape), given.dtype))
+            running.append(relaxed_cast(ops.reshape(old * momentum + new * (1 - momentum), given.shape), given.dtype))
         center, spread = moments
     result = (wide - center) * (gain / ops.sqrt(spread + epsilon)) + offset
-    return [ops.reshape(ops.cast(result, x.dtype), x.shape), *running]
+    return [ops.reshape(relaxed_cast(result, x.dtype), x.shape), *running]
 
 
 @onnx_op("BatchNormalization")
@@ -132,21 +133,23 @@ def layer_norm(
 
 @onnx_op("RMSNormalization")
 def rms_norm(x: Output, scale: Output, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1) -> Output:
-    return ops.cast(ops.normalize(x, _trailing_axes(x, axis), epsilon, centered=False), scale.dtype) * within(scale, x)
+    return relaxed_cast(ops.normalize(x, _trailing_axes(x, axis), epsilon, centered=False), scale.dtype) * within(
+        scale, x
+    )
 
 
 @onnx_op("MeanVarianceNormalization")
 def mean_variance_norm(x: Output, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Output:
     wide = widen(x)
     mean, variance = _moments(wide, axes or range(x.rank))
-    return ops.cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+    return relaxed_cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
 
 
 @onnx_op("LpNormalization")
 def lp_normalization(x: Output, *, axis: int = -1, p: int = 2) -> Output:
     wide = widen(x)
     length = lp_norm(wide, one_of("p", p, (1, 2)), lambda terms: ops.reduce_sum(terms, axis, keep=True))
-    return ops.cast(ops.where(ops.equal(length, 0), 0, wide / length), x.dtype)
+    return relaxed_cast(ops.where(ops.equal(length, 0), 0, wide / length), x.dtype)
 
 
 @onnx_op("LRN")
@@ -156,4 +159,4 @@ def local_response_norm(x: Output, *, size: int, alpha: float = 1e-4, beta: floa
     wide = widen(x)
     squares = ops.reshape(wide * wide, (x.shape[0], 1, x.shape[1], product(x.shape[2:])))
     totals = ops.pool("add", squares, (size, 1), before=((size - 1) // 2, 0), after=(size // 2, 0))
-    return ops.cast(wide / (ops.reshape(totals, x.shape) * (alpha / size) + bias) ** beta, x.dtype)
+    return relaxed_cast(wide / (ops.reshape(totals, x.shape) * (alpha / size) + bias) ** beta, x.dtype)

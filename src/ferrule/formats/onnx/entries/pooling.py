@@ -15,6 +15,7 @@ from ferrule.ir import Output, Shape, Size
 from ferrule.ir.sizes import larger, product, smaller
 from ferrule.ir.types import INT64, highest, is_float
 from ferrule.ops.checks import require
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import positions
 from ferrule.ops.sources import as_ints
@@ -105,7 +106,7 @@ def average_pool(
 ) -> Output:
     declared, used = _geometries(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
     wide = widen(x)
-    return ops.cast(_pool("add", wide, used) / _cell_counts(wide, declared, used, bool(count_include_pad)), x.dtype)
+    return relaxed_cast(_pool("add", wide, used) / _cell_counts(wide, declared, used, bool(count_include_pad)), x.dtype)
 
 
 def lp_norm(x: Output, p: float, total: Callable[[Output], Output]) -> Output:
@@ -129,7 +130,7 @@ def lp_pool(
     strides: Ints = (),
 ) -> Output:
     _, geometry = _geometries(x, kernel_shape, auto_pad, strides, dilations, pads, ceil_mode)
-    return ops.cast(lp_norm(widen(x), p, lambda terms: _pool("add", terms, geometry)), x.dtype)
+    return relaxed_cast(lp_norm(widen(x), p, lambda terms: _pool("add", terms, geometry)), x.dtype)
 
 
 def spatial_axes(x: Output) -> range:
@@ -149,7 +150,7 @@ def global_max_pool(x: Output) -> Output:
 
 @onnx_op("GlobalLpPool")
 def global_lp_pool(x: Output, *, p: float = 2) -> Output:
-    return ops.cast(lp_norm(widen(x), p, lambda terms: ops.reduce_sum(terms, spatial_axes(x), keep=True)), x.dtype)
+    return relaxed_cast(lp_norm(widen(x), p, lambda terms: ops.reduce_sum(terms, spatial_axes(x), keep=True)), x.dtype)
 
 
 @onnx_op("MaxUnpool")

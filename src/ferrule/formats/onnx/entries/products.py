@@ -11,7 +11,7 @@ from ferrule.formats.onnx.entries.arguments import as_real, require_rank, shaped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import is_float
-from ferrule.ops.elementwise import as_value
+from ferrule.ops.elementwise import as_value, relaxed_cast
 from ferrule.ops.opaque import Host
 
 
@@ -35,14 +35,15 @@ def gemm(
     require_rank(a, "A", 1, math.inf)
     require_rank(b, "B", 2)
     result = (ops.move_axis(a, -1, -2) if transA and a.rank > 1 else a) @ (ops.transpose(b) if transB else b)
-    if not is_float(a.dtype) and (alpha % 1 or beta % 1):
+    # The factors are float32, which a narrower type would round.
+    if alpha % 1 or beta % 1 or (is_float(a.dtype) and (alpha, beta) != (1, 1)):
         result = as_real(result)
     if alpha != 1:
         result = result * as_value(alpha, result.dtype)
     if c is not None and beta != 0:
         c = ops.cast(within(c, result), result.dtype)
         result = result + (c if beta == 1 else c * as_value(beta, c.dtype))
-    return ops.cast(result, a.dtype)
+    return relaxed_cast(result, a.dtype)
 
 
 def _determinants(x: Array) -> tuple[Array]:

@@ -15,7 +15,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.types import INT64
 from ferrule.ops.checks import require
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 from ferrule.ops.recurrence import recur
 
 
@@ -192,7 +192,7 @@ def _layer(
         entries = (_reverse(x, lengths) if backwards else x) @ inward + offset
         hidden, *last = _sweep(cell, [first[index] for first in firsts], entries, unchanging, lengths)
         sweeps.append([_reverse(hidden, lengths) if backwards else hidden, *last])
-    results = [ops.cast(ops.stack(column, -3), dtype) for column in zip(*sweeps, strict=True)]
+    results = [relaxed_cast(ops.stack(column, -3), dtype) for column in zip(*sweeps, strict=True)]
     return [ops.move_axis(result, -2, 0) for result in results] if layout else results
 
 

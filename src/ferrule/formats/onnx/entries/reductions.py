@@ -12,6 +12,7 @@ from ferrule.ir import Output
 from ferrule.ir.sizes import larger, product
 from ferrule.ir.types import INT64, is_float
 from ferrule.ops.checks import normalize_axes, normalize_axis
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_ints
 from ferrule.ops.movement import slice_axis, with_size
 from ferrule.ops.reduction import neutral
@@ -59,7 +60,7 @@ _REDUCTIONS: dict[str, Reduction] = {
 def _register_reduction(name: str, reduction: Reduction) -> None:
     def apply(x: Output, axes: Sequence[int] | None, keep: int) -> Output:
         chosen = normalize_axes(axes, x.rank)
-        result = ops.cast(reduction(x, chosen), x.dtype)
+        result = relaxed_cast(reduction(x, chosen), x.dtype)
         return result if keep else ops.squeeze(result, chosen)
 
     @onnx_op(name)

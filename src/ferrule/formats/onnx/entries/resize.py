@@ -17,7 +17,7 @@ from ferrule.ir.sizes import ceil_divide, larger, same
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, highest, is_float, lowest, open_type
 from ferrule.ops.checks import require, require_natural
 from ferrule.ops.dynamic import when_known
-from ferrule.ops.elementwise import as_value
+from ferrule.ops.elementwise import as_value, relaxed_cast
 from ferrule.ops.known import constant_scalar, known, known_ints, known_sizes, settle
 from ferrule.ops.movement import along_axis
 from ferrule.ops.sources import size_tensor
@@ -164,7 +164,7 @@ class Resampling:
             )
         if y.dtype != x.dtype and not is_float(x.dtype):
             y = ops.clip(ops.round(y), lowest(x.dtype), highest(x.dtype))
-        return ops.cast(y, x.dtype)
+        return relaxed_cast(y, x.dtype)
 
 
 def _resize_as_planned(

@@ -16,7 +16,7 @@ from ferrule.ir import Output, Size
 from ferrule.ir.sizes import may_be_same, product
 from ferrule.ir.types import INT64
 from ferrule.ops.checks import common_size, require, require_natural
-from ferrule.ops.elementwise import as_value
+from ferrule.ops.elementwise import as_value, relaxed_cast
 from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import positions
 
@@ -66,7 +66,7 @@ def grid_sample(
         nearest = zip((ops.cast(ops.round(place), INT64) for place in at), x.shape[2:], strict=True)
         return _read(x, leading, [_placed(index, size, padding_mode, bool(align_corners)) for index, size in nearest])
     terms = weighted_neighbors(as_real(x), leading, at, mode, padding_mode, bool(align_corners))
-    return ops.cast(functools.reduce(ops.add, terms), x.dtype)
+    return relaxed_cast(functools.reduce(ops.add, terms), x.dtype)
 
 
 @onnx_op("AffineGrid")
@@ -81,7 +81,7 @@ def affine_grid(theta: Output, size: Output, *, align_corners: int = 0) -> Outpu
         steps, length = ops.cast(positions((*space, 1), axis), grid.dtype), as_value(count, grid.dtype)
         place = steps * 2 / ops.maximum(length - 1, 1) if align_corners else (steps * 2 + 1) / length
         grid = grid + matrix[..., rank - 1 - axis] * (place - 1)
-    return ops.cast(grid, theta.dtype)
+    return relaxed_cast(grid, theta.dtype)
 
 
 def _share(total: Size, parts: Size, what: str) -> Size:
@@ -124,7 +124,7 @@ def deform_conv(
     depth = weights.shape[1] * taps
     filters = ops.reshape(widen(weights), (group, _share(weights.shape[0], group, "the output channels"), depth))
     result = filters @ ops.reshape(columns, (batch, group, depth, product(space)))
-    return ops.cast(add_bias(ops.reshape(result, (batch, weights.shape[0], *space)), bias), x.dtype)
+    return relaxed_cast(add_bias(ops.reshape(result, (batch, weights.shape[0], *space)), bias), x.dtype)
 
 
 @onnx_op("Col2Im")
@@ -145,4 +145,4 @@ def columns_to_image(
     image = ops.scatter(ops.full((*columns.shape[:2], *padded), 0, columns.dtype), [*leading, *at], columns, "add")
     for axis, (low, size) in enumerate(zip(geometry.before, space, strict=True), 2):
         image = ops.narrow(image, axis, low, size)
-    return ops.cast(image, x.dtype)
+    return relaxed_cast(image, x.dtype)

@@ -16,7 +16,7 @@ from ferrule.ir import Output
 from ferrule.ir.sizes import describe, fixed, may_be_natural, product
 from ferrule.ir.types import FLOAT64
 from ferrule.ops.checks import normalize_axis, require
-from ferrule.ops.elementwise import at_least_float32
+from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 from ferrule.ops.fourier import fourier_transform
 
 
@@ -43,7 +43,7 @@ def dft(x: Output, dft_length: Output | None = None, *, axis: int = 1, inverse: 
     result = fourier_transform(resized(signal, -2, length), 1 if inverse else -1, half if onesided > inverse else None)
     if inverse:
         result = (result[..., :1] if to_real else result) / length
-    return ops.cast(ops.move_axis(result, -2, axis), x.dtype)
+    return relaxed_cast(ops.move_axis(result, -2, axis), x.dtype)
 
 
 @onnx_op("DFT", since=20)
@@ -77,7 +77,7 @@ def stft(
     if window is not None:
         shaped(window, (length,), "the window")
         frames = frames * ops.cast(window, wide.dtype)[:, None]
-    return ops.cast(fourier_transform(frames, count=length // 2 + 1 if onesided else None), signal.dtype)
+    return relaxed_cast(fourier_transform(frames, count=length // 2 + 1 if onesided else None), signal.dtype)
 
 
 def _cosine_window(size: Output, weights: Sequence[float], periodic: int, dtype: int) -> Output:
