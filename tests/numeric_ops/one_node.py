@@ -59,6 +59,9 @@ class Call:
         return list(self.program(device).run(self.feeds).values())
 
     def expected(self):
+        return self.session().run(None, self.feeds)
+
+    def session(self):
         import onnxruntime
 
         onnxruntime.set_default_logger_severity(4)
@@ -66,7 +69,7 @@ class Call:
         options.intra_op_num_threads = 1
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         model = self.model().SerializeToString()
-        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"]).run(None, self.feeds)
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
     def __str__(self):
         arrays = [value.value if isinstance(value, Stored) else value for value in self.inputs.values()]
