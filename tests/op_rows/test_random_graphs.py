@@ -77,7 +77,7 @@ class Grower:
         return ops.take(x, (ops.iota(self.pick(SIZES[:7])) * self.pick([1, 3]) + 1) % x.shape[axis], axis)
 
     def add_scatter(self, x):
-        places = ops.iota(x.shape[0]) / 2
+        places = ops.iota(x.shape[0]) // 2
         return ops.scatter(x, [places], ops.tanh(x), self.pick(["add", "replace", "maximum"]))
 
     def add_reduction(self, x):

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import operator
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, total_ordering
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NoReturn, Self
 
 from ferrule.errors import GraphError, ShapeError
 from ferrule.ir.partial_shape import PartialShape
@@ -18,7 +19,7 @@ from ferrule.ir.sizes import Call, Expression, Shape, Size, Symbol, Undecided, s
 from ferrule.ir.types import DType, OpaqueType, TensorType, Type
 
 # `ops` fills this in, so that handles have operators without this folder knowing any op.
-OPERATORS: dict[str, Callable[..., Output]] = {}
+OPERATORS: dict[str, Callable[..., Any]] = {}
 
 _serials = itertools.count()
 _origins: ContextVar[tuple[str, ...]] = ContextVar("origins", default=())
@@ -129,6 +130,7 @@ class Node:
     def infer(self) -> tuple[Type, ...]:
         for source in self.sources:
             if not isinstance(source, Output):
+                refuse_handle_comparison(source)
                 raise ShapeError(f"{self.op.name} takes graph values, not {type(source).__name__}; use constant()")
         types = [source.type for source in self.sources]
         if not self.op.opaque and any(isinstance(type, OpaqueType) for type in types):
@@ -190,7 +192,8 @@ class _Handle:
         return (self.node.serial, self.index) < (other.node.serial, other.index)
 
     def __hash__(self) -> int:
-        return self.node.serial * 31 + self.index
+        # No number hashes this high, so a dict never compares a value with one, which would build a node.
+        return self.node.serial * 31 + self.index + (1 << 62)
 
     @property
     def tensor(self) -> Tensor:
@@ -265,8 +268,51 @@ class Input(_Handle):
         rewire([self], source)
 
 
+class _HandleComparison(float):
+    """The result of comparing two values as handles. It is true or false, but cannot be mistaken for a mask.
+
+    A bool would pass for data, and so would any kind of int in `1.0 - (a == b)`. A float's truth is as quick to test.
+    """
+
+    __slots__ = ()
+    __array_ufunc__ = None
+
+    def __repr__(self) -> str:
+        return repr(bool(self))
+
+    def refuse(self, *_: Any) -> NoReturn:
+        raise ShapeError(
+            "comparing two graph values with `==`, `<` and so on compares their handles, not their elements; "
+            "for a tensor use ops.equal, ops.less and so on, and for a number use bool()"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = refuse
+    __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = __pow__ = __rpow__ = __neg__ = __invert__ = refuse
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = __getitem__ = refuse
+    dtype = shape = rank = type = node = property(refuse)
+
+
+_TRUE, _FALSE = _HandleComparison(1), _HandleComparison(0)
+
+
+def refuse_handle_comparison(value: object) -> None:
+    if isinstance(value, _HandleComparison):
+        value.refuse()
+
+
 def _operator(name: str, swapped: bool = False) -> Callable[[Output, Any], Output]:
     return lambda self, other: OPERATORS[name](*((other, self) if swapped else (self, other)))
+
+
+def _ordering(name: str) -> Callable[[Output, Any], Any]:
+    holds = getattr(operator, name)
+
+    def compare(self: Output, other: Any) -> Any:
+        if isinstance(other, Output):
+            return _TRUE if holds((self.node.serial, self.index), (other.node.serial, other.index)) else _FALSE
+        return NotImplemented if isinstance(other, _Handle) else OPERATORS[name](self, other)
+
+    return compare
 
 
 class Output(_Handle):
@@ -311,26 +357,53 @@ class Output(_Handle):
             hand_over(self, replacement)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
-    __sub__, __rsub__ = _operator("subtract"), _operator("subtract", True)
-    __mul__, __rmul__ = _operator("multiply"), _operator("multiply", True)
-    __truediv__, __rtruediv__ = _operator("divide"), _operator("divide", True)
-    __mod__, __rmod__ = _operator("modulo"), _operator("modulo", True)
-    __pow__, __rpow__ = _operator("power"), _operator("power", True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", True)
+    __truediv__, __rtruediv__ = _operator("truediv"), _operator("truediv", True)
+    __floordiv__, __rfloordiv__ = _operator("floordiv"), _operator("floordiv", True)
+    __mod__, __rmod__ = _operator("mod"), _operator("mod", True)
+    __pow__, __rpow__ = _operator("pow"), _operator("pow", True)
     __matmul__, __rmatmul__ = _operator("matmul"), _operator("matmul", True)
-    __and__, __rand__ = _operator("bitwise_and"), _operator("bitwise_and", True)
-    __or__, __ror__ = _operator("bitwise_or"), _operator("bitwise_or", True)
-    __xor__, __rxor__ = _operator("bitwise_xor"), _operator("bitwise_xor", True)
-    __getitem__ = _operator("subscript")
+    __lshift__, __rlshift__ = _operator("lshift"), _operator("lshift", True)
+    __rshift__, __rrshift__ = _operator("rshift"), _operator("rshift", True)
+    __and__, __rand__ = _operator("and"), _operator("and", True)
+    __or__, __ror__ = _operator("or"), _operator("or", True)
+    __xor__, __rxor__ = _operator("xor"), _operator("xor", True)
+    __lt__, __le__, __gt__, __ge__ = map(_ordering, ["lt", "le", "gt", "ge"])  # type: ignore[assignment]
+    __getitem__ = _operator("getitem")
     __iter__ = None  # Python would otherwise iterate by subscripting, without end on a symbolic size.
+    __hash__ = _Handle.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        """Two values compare as handles, since dicts, lists and `in` rely on it. With data the result is a tensor."""
+        if isinstance(other, Output):
+            return _TRUE if self.node is other.node and self.index == other.index else _FALSE
+        return OPERATORS["eq"](self, other)
+
+    def __ne__(self, other: object) -> Any:
+        if isinstance(other, Output):
+            return _FALSE if self.node is other.node and self.index == other.index else _TRUE
+        return OPERATORS["ne"](self, other)
 
     def __neg__(self) -> Output:
-        return OPERATORS["negative"](self)
+        return OPERATORS["neg"](self)
+
+    def __pos__(self) -> Output:
+        return OPERATORS["pos"](self)
 
     def __abs__(self) -> Output:
-        return OPERATORS["absolute"](self)
+        return OPERATORS["abs"](self)
 
     def __invert__(self) -> Output:
-        return OPERATORS["bitwise_not"](self)
+        return OPERATORS["invert"](self)
+
+    def _refuse_elements(self, *_: Any, **__: Any) -> Any:
+        raise TypeError(
+            f"{self!r} has no truth value or elements until the graph runs; choose with ops.where, join conditions "
+            "with `&` and `|`, compute with ferrule.ops, and test for a missing value with `is None`"
+        )
+
+    __bool__ = __int__ = __float__ = __contains__ = __array__ = _refuse_elements
 
 
 def hand_over(old: Output, new: Output) -> None:

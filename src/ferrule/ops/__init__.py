@@ -1,7 +1,7 @@
 """The ops. Functions build nodes; classes are what patterns match and what `node.op` holds."""
 
 from ferrule.ir.node import OPERATORS
-from ferrule.ops import movement
+from ferrule.ops import operators
 from ferrule.ops.dynamic import count_up, reshape_to, true_positions
 from ferrule.ops.elementwise import (
     Bitcast,
@@ -228,19 +228,4 @@ __all__ = [
     "where",
 ]
 
-OPERATORS.update(
-    add=add,
-    subtract=subtract,
-    multiply=multiply,
-    divide=divide,
-    modulo=modulo,
-    power=power,
-    matmul=matmul,
-    bitwise_and=bitwise_and,
-    bitwise_or=bitwise_or,
-    bitwise_xor=bitwise_xor,
-    bitwise_not=bitwise_not,
-    negative=negative,
-    absolute=absolute,
-    subscript=movement.subscript,
-)
+OPERATORS.update(operators.BY_NAME)

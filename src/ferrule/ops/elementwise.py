@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,9 @@ from numpy.typing import DTypeLike
 
 from ferrule.errors import DivisionError, ShapeError
 from ferrule.ir import Array, DType, Op, Output, TensorType
+from ferrule.ir.node import refuse_handle_comparison
 from ferrule.ir.sizes import Expression
-from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, SHORT_FLOATS, STRING, highest, is_float, is_integer, lowest
+from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT64, SHORT_FLOATS, STRING, highest, is_float, is_integer, lowest
 from ferrule.ops.checks import broadcast_shapes, common_dtype, require
 from ferrule.ops.sources import constant, size_tensor
 
@@ -200,20 +202,80 @@ def at_least_float32(x: Output) -> Output:
     return cast(x, FLOAT64 if x.dtype == FLOAT64 else FLOAT32)
 
 
+def _numbers(value: Any) -> Array:
+    """`value` as an array of one of NumPy's own types, or of objects for integers beyond 64 bits."""
+    refuse_handle_comparison(value)
+    array = np.asarray(value)
+    if array.dtype.kind in "biufV" or all(isinstance(item, Real) for item in array.flat):
+        return widened(array)
+    raise ShapeError(f"a tensor of numbers combines only with real numbers and arrays of them, not with {value!r}")
+
+
+def _is_whole(numbers: Array) -> bool:
+    return numbers.dtype.kind != "f" or bool(np.all(np.isfinite(numbers) & (numbers == np.floor(numbers))))
+
+
+def _fits(numbers: Array, dtype: DType) -> bool:
+    """Whether whole numbers are in the range of an integer or boolean type."""
+    return not numbers.size or lowest(dtype) <= int(numbers.min()) <= int(numbers.max()) <= highest(dtype)
+
+
 def as_value(value: Any, dtype: DType | None) -> Output:
     """A graph value for a number, array or size, in the element type of the value that it is combined with."""
     if isinstance(value, Output):
         return value
     if isinstance(value, Expression):
         return size_tensor(value) if dtype is None else cast(size_tensor(value), dtype)
-    if dtype is not None and not is_float(dtype) and np.asarray(value).dtype.kind == "f" and np.any(np.mod(value, 1)):
-        raise ShapeError(f"{value} is not whole, but is combined with {dtype.name}; cast the tensor to a float first")
+    if dtype is not None and dtype != STRING:
+        numbers = _numbers(value)
+        if not is_float(dtype) and not _is_whole(numbers):
+            raise ShapeError(f"{value} is not whole, but is combined with {dtype.name}; cast the tensor to a float")
+        if not is_float(dtype) and not _fits(numbers, dtype):
+            raise ShapeError(f"{value} does not fit in {dtype.name}; cast the tensor to a wider type first")
     return constant(value, dtype)
 
 
-def as_values(*operands: Any) -> list[Output]:
-    dtype = next((operand.dtype for operand in operands if isinstance(operand, Output)), None)
-    return [as_value(operand, dtype) for operand in operands]
+def _in_one_type(a: Any, b: Any, choose: Callable[[DType, Any], DType] | None = None) -> list[Output]:
+    """Both operands as values. `choose` gives the type in which a tensor of integers or booleans meets other data."""
+    x, other = (a, b) if isinstance(a, Output) else (b, a)
+    if not isinstance(x, Output):
+        return [as_value(a, None), as_value(b, None)]
+    if isinstance(other, Output):
+        return [a, b]
+    if choose is not None and (x.dtype == BOOL or is_integer(x.dtype)):
+        x = cast(x, choose(x.dtype, other))
+    return [x, as_value(other, x.dtype)] if isinstance(a, Output) else [as_value(other, x.dtype), x]
+
+
+def _arithmetic_type(dtype: DType, other: Any) -> DType:
+    """NumPy's promotion, except that floats give float32, and that integers of 32 bits or more keep their type."""
+    other_dtype = INT64 if isinstance(other, Expression) else _numbers(other).dtype
+    if other_dtype.kind == "f":
+        return FLOAT32
+    if dtype.itemsize >= 4 or dtype.kind == "V" or other_dtype.kind == "O" or (type(other) is int and dtype != BOOL):
+        return dtype
+    return np.promote_types(dtype, other_dtype)
+
+
+def _comparison_type(dtype: DType, other: Any) -> DType:
+    """A type in which the comparison is exact."""
+    if isinstance(other, Expression):
+        return dtype if dtype.itemsize >= 4 else INT64
+    numbers = _numbers(other)
+    if dtype == BOOL and numbers.dtype != BOOL:
+        dtype = np.dtype(np.uint8)
+    if _is_whole(numbers) and _fits(numbers, dtype):
+        return dtype
+    if numbers.dtype.kind != "f":
+        return INT64 if dtype != np.uint64 else dtype
+    # Rounding to float32 moves no integer past a number below 2**24. Not every device has float64.
+    numbers = numbers.astype(FLOAT64)
+    return FLOAT32 if np.all(np.abs(numbers) < 2**24) and np.all(numbers.astype(FLOAT32) == numbers) else FLOAT64
+
+
+def as_values(a: Any, b: Any) -> list[Output]:
+    """The operands of arithmetic, as graph values."""
+    return _in_one_type(a, b, _arithmetic_type)
 
 
 def _unary(function: str) -> Callable[[Output], Output]:
@@ -221,8 +283,10 @@ def _unary(function: str) -> Callable[[Output], Output]:
 
 
 def _binary(function: str) -> Callable[[Any, Any], Output]:
-    op = Elementwise(function)
-    return lambda a, b: op(*as_values(a, b))
+    op, row = Elementwise(function), FUNCTIONS[function]
+    # The functions that also take booleans only choose among elements or bits, so they keep the type.
+    choose = _comparison_type if row.compares else None if "b" in row.kinds else _arithmetic_type
+    return lambda a, b: op(*_in_one_type(a, b, choose))
 
 
 negative, absolute, sign, bitwise_not = map(_unary, ["negative", "absolute", "sign", "bitwise_not"])
@@ -238,7 +302,7 @@ shift_left, shift_right = map(_binary, ["shift_left", "shift_right"])
 
 
 def where(condition: Output, then: Any, otherwise: Any) -> Output:
-    return Elementwise("where")(condition, *as_values(then, otherwise))
+    return Elementwise("where")(condition, *_in_one_type(then, otherwise))
 
 
 def greater(a: Any, b: Any) -> Output:

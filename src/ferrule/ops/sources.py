@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from ferrule.ir import Array, Op, Output, Shape, Size, TensorType
+from ferrule.ir.node import refuse_handle_comparison
 from ferrule.ir.sizes import Expression
 from ferrule.ir.types import FLOAT32, INT64, STRING
 from ferrule.ops.checks import require_natural
@@ -80,6 +81,7 @@ def as_ints(sizes: Iterable[Size]) -> tuple[int, ...]:
 
 def constant(value: Any, dtype: DTypeLike | None = None) -> Output:
     """A constant with its own copy of `value`. Python floats become float32 unless `dtype` says otherwise."""
+    refuse_handle_comparison(value)
     with np.errstate(over="ignore"):
         array = np.array(value, dtype)
     if dtype is None and array.dtype == np.float64 and not isinstance(value, np.ndarray | np.generic):
