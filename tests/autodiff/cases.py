@@ -149,6 +149,16 @@ def gated_cell(hidden, memory, entry, weights, bias):
     return [ops.tanh(memory), memory]
 
 
+def running_product_cell(state, entry):
+    return [ops.cumulative("multiply", ops.tanh(state + entry) + 0.5, -1)]
+
+
+def nested_cell(state, entries):
+    """Its own recurrence has two states, and a trip for each row of the entry."""
+    first, second = recur(lambda a, b, x: [ops.tanh(a * x + b), a], [state, state * 0.5], [entries])
+    return [ops.reduce_sum(first * second, 0) * 0.25]
+
+
 def _gated_in_pytorch(t, hidden, memory, entries, weights, bias):
     history = [hidden]
     for entry in entries:
@@ -230,6 +240,10 @@ CASES |= {
         [(2, 3), (2, 3), (4, 2, 6), (6, 3), (6,)],
         _gated_in_pytorch,
     ),
+    "running product in a recurrence": Case(
+        lambda h, xs: recur(running_product_cell, [h], [xs])[0], [(2, 3), (4, 2, 3)]
+    ),
+    "recurrence in a recurrence": Case(lambda h, xs: recur(nested_cell, [h], [xs])[0], [(3,), (4, 2, 3)]),
     "nonzero": Case(
         lambda x: ops.take(x, ops.true_positions(ops.greater(x, 0))) ** 2, [(9,)], lambda t, x: x[x > 0] ** 2
     ),

@@ -125,3 +125,12 @@ def test_an_open_size_may_turn_out_to_broadcast():
         results, count = program.run({"a": np.full(m, 2, "f"), "b": np.full(n, 3, "f")}), m if n == 1 else n
         assert results["d_a"].tolist() == [3 * (count if m == 1 else 1)] * m
         assert results["d_b"].tolist() == [2 * (count if n == 1 else 1)] * n
+
+
+def test_an_inner_recurrence_of_changing_length():
+    case = CASES["recurrence in a recurrence"]
+    graph = ferrule.grad(case.graph(np.float64, is_open=True))
+    program, feeds = ferrule.compile(graph), case.feeds(np.float64)
+    for outer, inner in [(2, 2), (3, 3), (3, 4), (3, 2), (2, 1), (2, 0), (0, 2)]:
+        feeds["x1"] = np.random.default_rng(inner).standard_normal((outer, inner, 3))
+        assert_close(program.run(feeds).values(), run(graph, feeds), 1e-9)

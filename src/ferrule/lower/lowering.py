@@ -239,6 +239,10 @@ class Lowering:
         return Formula.of(view)
 
     def _recurrence(self, node: Node, op: Recurrence) -> list[Formula]:
+        marks = [step.action for step in self.steps if isinstance(step.action, Repeat | End)]
+        if marks and isinstance(marks[-1], Repeat):  # Native loops do not nest.
+            with originating(node.origins):
+                return self.walk(op.unrolled(*node.sources), node.sources)
         inputs = [self.formulas[source] for source in node.sources]
         histories = [temporary(value.dtype, value.shape) for value in node.outputs]
         cursors: list[tuple[Buffer, Address, Size]] = []

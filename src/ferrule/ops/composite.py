@@ -20,7 +20,8 @@ def traced(function: Callable[..., Sequence[Output]], examples: Sequence[Array])
     def evaluate(*arrays: Array) -> list[Array]:
         values = dict(zip(inputs, arrays, strict=True))
         for node in nodes:
-            values[node.output()] = node.op.evaluate(*(values[source] for source in node.sources))
+            found = node.op.evaluate(*(values[source] for source in node.sources))
+            values.update(zip(node.outputs, found if isinstance(found, tuple) else (found,), strict=True))
         return [values[result] for result in results]
 
     return evaluate
