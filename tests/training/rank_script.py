@@ -18,7 +18,15 @@ class Model(nn.Module):
         return graphs, self.head(nn.sum_vertices(graphs))
 
 
-def main(folder, fail):
+FAILURES = {
+    "error": lambda *_: 1 / 0,
+    "exit": lambda *_: sys.exit("bad data"),
+    "quiet exit": lambda *_: sys.exit(),
+    "finalize": lambda *_: MPI.Finalize(),
+}
+
+
+def main(folder, failure=None, failing_rank="1"):
     world, generator = MPI.COMM_WORLD, np.random.default_rng(0)
     sizes, results = generator.integers(2, 9, 19), {}
     graphs = [nn.GraphData(generator.normal(size=(n, 3)), [(i, i + 1) for i in range(n - 1)]) for n in sizes]
@@ -35,14 +43,20 @@ def main(folder, fail):
                 batch_size=8 // world.size,
                 epochs=epochs,
                 validation=train.take(data, 0, 9) if device == "reference" else None,
-                callbacks=[lambda *_: 1 / 0] if fail and world.rank else [],
+                callbacks=[FAILURES[failure]] if failure and world.rank == int(failing_rank) else [],
                 checkpoint=folder / f"{count} on {world.size}.ferrule",
                 device=device,
             )
         parts = [*history.values(), *(variable.value.ravel() for variable in model.variables().values())]
         results[str(count)] = np.concatenate(parts)
+    # Far from zero, so that float32 sums over the ranks would lose the variance.
+    x = generator.normal(size=(19, 1))
+    settings = {"loss": train.mse, "metrics": [train.r2_score], "device": "reference", "progress": False}
+    model = nn.Sequential(nn.Dense(1), lambda y: y + 1000)
+    history = train.fit(model, x, x + 1000, optimizer=train.SGD(), batch_size=8 // world.size, **settings)
+    results["r2"] = history["r2_score"]
     np.savez(folder / f"{world.rank} of {world.size}.npz", **results)
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), len(sys.argv) > 2)
+    main(Path(sys.argv[1]), *sys.argv[2:])

@@ -132,3 +132,30 @@ def test_a_result_of_unknown_rank_is_refused(tmp_path):
     ferrule.save(nn.RNN(3, last=True).graph(x), tmp_path / "model.fb")
     with pytest.raises(UnsupportedError, match="known rank"):
         descend(nn.Imported(ferrule.load(tmp_path / "model.fb")), x, y)
+
+
+def numbered_layers(first_path, first_bias):
+    """Two linear layers as PyTorch exports them, where only the biases keep their names."""
+    make = onnx.helper
+    nodes = [
+        make.make_node("MatMul", ["x", "onnx::MatMul_7"], ["a"], first_path),
+        make.make_node("Add", [first_bias, "a"], ["b"]),
+        make.make_node("MatMul", ["b", "onnx::MatMul_8"], ["c"], "/body/body.10/dense/MatMul"),
+        make.make_node("Add", ["body.10.dense.bias", "c"], ["y"]),
+    ]
+    shapes = {"onnx::MatMul_7": (2, 2), "onnx::MatMul_8": (2, 2), first_bias: (2,), "body.10.dense.bias": (2,)}
+    stored = [numpy_helper.from_array(pattern(shape, salt), name) for salt, (name, shape) in enumerate(shapes.items())]
+    x, y = ([make.make_tensor_value_info(name, onnx.TensorProto.FLOAT, ["N", 2])] for name in "xy")
+    return ferrule.load(make.make_model(make.make_graph(nodes, "layers", x, y, stored)).SerializeToString())
+
+
+def test_a_layers_pattern_takes_its_numbered_matrix():
+    def chosen(path, bias, pattern):
+        return set(nn.Imported(numbered_layers(path, bias), pattern).variables())
+
+    assert chosen("/body/body.1/dense/MatMul", "shift", "body.1.*") == {"onnx::MatMul_7"}
+    assert chosen("/body/body.1/dense/MatMul", "shift", "body.1.dense.weight") == {"onnx::MatMul_7"}
+    assert chosen("node_0", "body.1.dense.bias", "body.1.*") == {"onnx::MatMul_7", "body.1.dense.bias"}
+    assert chosen("node_0", "body.1.dense.bias", "*.bias") == {"body.1.dense.bias", "body.10.dense.bias"}
+    with pytest.warns(UserWarning, match="MatMul_7"):
+        assert chosen("node_0", "shift", "body.*") == {"onnx::MatMul_8", "body.10.dense.bias"}

@@ -109,6 +109,52 @@ def test_a_bare_step_goes_back_to_a_checkpoint(tmp_path):
         assert [one(X, Y) for _ in range(3)] == losses
 
 
+def test_restore_fills_a_model_that_was_never_called(tmp_path):
+    inputs, path = (random_graphs(21), X), tmp_path / "step.ferrule"
+    step, fresh = (train.Step(Mixed(), train.mse, train.Adam(0.1), device="reference") for _ in range(2))
+    step(inputs, Y[:, 0])
+    step.save(path)
+    fresh.restore(path)
+    np.testing.assert_array_equal(*(train.predict(one.model, inputs, device="reference") for one in (step, fresh)))
+    assert step(inputs, Y[:, 0]) == fresh(inputs, Y[:, 0]) and weights(step.model) == weights(fresh.model)
+
+
+def test_restore_fills_the_variables_that_exist_and_reports_what_it_cannot_fill(tmp_path):
+    def restored(model):
+        train.Step(model, train.mse, train.SGD(), device="reference").restore(tmp_path / "step.ferrule")
+        return model
+
+    step = train.Step(nn.Sequential(nn.Dense(2)), train.mse, train.SGD(), device="reference")
+    step(X, Y)
+    step.save(tmp_path / "step.ferrule")
+    called = nn.Sequential(nn.Dense(2))
+    called.graph(X)
+    assert weights(restored(called)) == weights(step.model)
+    with pytest.raises(ModelError, match=r"holds \(3, 2\)"):
+        restored(nn.Sequential(nn.Dense(5))).graph(X)
+    with pytest.warns(UserWarning, match="starts untrained"):
+        restored(nn.Sequential(nn.Dense(2), nn.Dense(2))).graph(X)
+    with pytest.warns(UserWarning, match="not restored before"):
+        restored(lambda x: called(x))
+
+
+@pytest.mark.parametrize("kind", ["arrays", "sequences", "graphs"])
+def test_a_checkpoint_knows_its_data(kind, tmp_path, capsys):
+    graphs = random_graphs(21)
+    ragged = [graph.vertices for graph in graphs]
+    inputs, targets = {"arrays": (X, X), "sequences": (ragged, ragged), "graphs": (graphs, ragged)}[kind]
+    other = targets.copy()
+    other[20] = other[20] + 1
+    settings = {"optimizer": train.SGD(), "checkpoint": tmp_path / "run.ferrule", **QUICK, "progress": True}
+    history = train.fit(nn.Dense(3), inputs, targets, **settings)
+    assert train.fit(nn.Dense(3), inputs, targets, **settings) == history
+    assert "nothing is left to train" in capsys.readouterr().err
+    with pytest.raises(ModelError, match="finished run on other data"):
+        train.fit(nn.Dense(3), inputs, other, **settings)
+    with pytest.warns(UserWarning, match="other data"):
+        assert train.fit(nn.Dense(3), inputs, other, epochs=2, **settings).epochs == 2
+
+
 def test_a_checkpoint_of_the_first_version_resumes(tmp_path):
     model, path = nn.Dense(2), shutil.copy(Path(__file__).with_name("checkpoint-1.ferrule"), tmp_path)
     resumed = train.fit(model, X, Y, optimizer=train.Adam(0.1), shuffle=False, epochs=4, checkpoint=path, **QUICK)

@@ -24,8 +24,18 @@ def test_two_ranks_give_the_weights_of_one_with_twice_the_batch(tmp_path):
     for count in ("19", "17"):
         np.testing.assert_array_equal(first[count], second[count])
         np.testing.assert_allclose(first[count], alone[count], atol=2e-6)
+    np.testing.assert_allclose(first["r2"], alone["r2"], atol=1e-3)
 
 
-def test_an_error_on_one_rank_ends_all(tmp_path):
-    ended = run(MPIEXEC, "-n", "2", *SCRIPT, tmp_path, "fail")
-    assert ended.returncode != 0 and "ZeroDivisionError" in ended.stderr
+@pytest.mark.parametrize(
+    ("failure", "rank", "message"),
+    [
+        ("error", "1", "ZeroDivisionError"),
+        ("exit", "1", "bad data"),
+        ("quiet exit", "0", "1 of the 2 MPI ranks ended"),
+        ("finalize", "1", "1 of the 2 MPI ranks ended"),
+    ],
+)
+def test_the_end_of_one_rank_ends_all(failure, rank, message, tmp_path):
+    ended = run(MPIEXEC, "-n", "2", *SCRIPT, tmp_path, failure, rank)
+    assert ended.returncode != 0 and message in ended.stderr

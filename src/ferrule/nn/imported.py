@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -25,6 +26,8 @@ from ferrule.ops.checks import require
 MASK_SIZE = 1e4
 # What ferrule's writers call a constant of a formula, and integers or booleans that they turn into floats.
 MADE_UP = re.compile(r"(constant|Cast)_\d+")
+# What PyTorch's exporters call a weight that they have transposed or folded, and whose own name is thereby lost.
+NUMBERED = re.compile(r"(onnx::\w+_|val_)?\d+")
 
 
 def _readers(value: Output) -> Iterator[tuple[Node, int]]:
@@ -77,6 +80,35 @@ def _learnt(graph: Graph, stored: Mapping[str, Output]) -> set[str]:
     return {name for name, value in stored.items() if name not in fixed and _is_learnt(value)}
 
 
+def _lost_names(weight: Output) -> set[str]:
+    """What a numbered weight was called, by the paths in its readers' names and by the bias added to their results."""
+    names = set()
+    for reader, _ in _readers(weight):
+        for path in re.findall(r'"/([^"]+)/[^"/]+"', " ".join(reader.origins)):
+            # A member of a Sequential repeats its parent's name, as in /layer1/layer1.0/conv1/Conv.
+            layer = re.sub(r"(?<![^/])([^/]+)/(?=\1\.)", "", path).replace("/", ".")
+            names.add(f"{layer}.{'weight' if weight.rank > 1 else 'bias'}")
+        for node, _ in _readers(reader.output()) if weight.rank > 1 else ():
+            if getattr(node.op, "function", "") == "add":
+                terms = [name for source in node.sources for name in source.tensor.names]
+                names |= {name.removesuffix("bias") + "weight" for name in terms if name.endswith(".bias")}
+    return names
+
+
+def _chosen(patterns: list[str], stored: Mapping[str, Output], learnt: set[str]) -> list[str]:
+    lost = {name: _lost_names(stored[name]) for name in stored if name in learnt and NUMBERED.fullmatch(name)}
+    found = set(matching(patterns, dict.fromkeys([*(name for names in lost.values() for name in names), *stored])))
+    chosen = [name for name in stored if name in patterns or (name in learnt and found & {name, *lost.get(name, ())})]
+    missed = [name for name, names in lost.items() if not names and name not in chosen and stored[name].rank > 1]
+    if missed and not stored.keys() >= set(patterns):
+        warnings.warn(
+            f"the file does not say which layers {len(missed)} of its matrices belong to, such as {missed[:3]}, so "
+            "no layer's pattern takes them; list those that are to train by name",
+            stacklevel=3,
+        )
+    return chosen
+
+
 def _lift(graph: Graph, weights: Mapping[str, Output]) -> None:
     """Make the branches and loops that hold any of these weights read them from outside."""
     outside = set(graph.nodes())
@@ -100,6 +132,8 @@ class Imported(Module):
     and settings. `outputs` names the values to return, intermediate ones too: one as it is, several in a dict.
     """
 
+    _makes_variables = False
+
     def __init__(
         self, graph: Graph, trainable: str | Iterable[str] | None = None, *, outputs: str | Iterable[str] | None = None
     ) -> None:
@@ -121,8 +155,7 @@ class Imported(Module):
         if trainable is None:
             names = [name for name in stored if name in learnt]
         else:
-            patterns = [trainable] if isinstance(trainable, str) else list(trainable)
-            names = [name for name in matching(patterns, stored) if name in patterns or name in learnt]
+            names = _chosen([trainable] if isinstance(trainable, str) else list(trainable), stored, learnt)
         for name in names:
             if not stored[name].consumers:
                 raise GraphError(f"no node reads {name!r}, so it cannot train; leave it out")

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, Self
 
-from ferrule.errors import GraphError, ShapeError
+from ferrule.errors import GraphError, ModelError, ShapeError
 from ferrule.formats.variables import TRAINABLE
 from ferrule.ir import Array, Graph, Output, Size
 from ferrule.ir.sizes import describe
@@ -21,6 +22,9 @@ class Module:
     """Holds layers and variables as attributes, also inside lists, tuples and dicts. Subclasses write `__call__`."""
 
     _signature: Signature | None = None
+    # A checkpoint's values for the variables that this layer has yet to make.
+    _restored: dict[str, Array] | None = None
+    _makes_variables = True
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         raise GraphError(f"{type(self).__name__} does not say what it computes; give it a __call__ method")
@@ -45,12 +49,22 @@ class Module:
         held = vars(self).get(name)
         if not isinstance(held, Variable):
             counts: Any = fans or (1, 1, *sizes)[-2:]
-            array = first_value(initializer, sizes, counts, current_trace().generator(label))
+            if (array := self._restored_value(name, label, sizes)) is None:
+                array = first_value(initializer, sizes, counts, current_trace().generator(label))
             held = Variable(array, trainable and not getattr(self, "_frozen", False), label)
             setattr(self, name, held)
         if held._value.shape != sizes:
             raise ShapeError(f"{held!r} was made for other inputs than these, which need {shown}; use another layer")
         return held()
+
+    def _restored_value(self, name: str, label: str, shape: tuple[int, ...]) -> Array | None:
+        if self._restored is None:
+            return None
+        if name not in self._restored:
+            warnings.warn(f"the restored checkpoint holds nothing for {label}, which starts untrained", stacklevel=3)
+            return None
+        _require_shape(label, self._restored[name], shape)
+        return self._restored.pop(name)
 
     def variables(self) -> dict[str, Variable]:
         """By the path of attributes that leads to each. Layers make theirs when first called."""
@@ -115,6 +129,36 @@ def names_of(model: Any, used: Iterable[Variable]) -> dict[Variable, str]:
     """A variable that no attribute leads to, as in a plain function, is known by when it is first used."""
     paths = {variable: name for name, variable in model.variables().items()} if isinstance(model, Module) else {}
     return {variable: paths.get(variable, f"{variable.name}#{index}") for index, variable in enumerate(used)}
+
+
+def restore_variables(model: Any, arrays: Mapping[str, Array]) -> set[str]:
+    """Give each array to the variable at its path, or to the layer that will make it. Returns the paths it found."""
+    items = dict(_walk(model, "", set())) if isinstance(model, Module) else {}
+    made = {path: item for path, item in items.items() if isinstance(item, Variable) and path in arrays}
+    for path, variable in made.items():
+        _require_shape(path, arrays[path], variable._value.shape)
+    for path, variable in made.items():
+        variable.value = arrays[path]
+    waiting: dict[str, dict[str, Array]] = {
+        path: {} for path, item in items.items() if isinstance(item, Module) and item._makes_variables
+    }
+    found = set(made)
+    for path in arrays.keys() - found:
+        owner, _, name = path.rpartition(".")
+        if owner in waiting and "#" not in name:
+            waiting[owner][name] = arrays[path]
+            found.add(path)
+    for path, values in waiting.items():
+        items[path]._restored = values
+    return found
+
+
+def _require_shape(name: str, restored: Array, shape: tuple[int, ...]) -> None:
+    if restored.shape != shape:
+        raise ModelError(
+            f"the checkpoint holds {restored.shape} for {name}, where this model has {shape}; "
+            "use the model and the data that it was made with"
+        )
 
 
 def matching(patterns: Iterable[str], names: Collection[str]) -> list[str]:

@@ -6,7 +6,6 @@ from ferrule.train.history import EarlyStopping, History
 from ferrule.train.inference import Predictor, evaluate, predict
 from ferrule.train.loop import fit
 from ferrule.train.losses import (
-    accuracy,
     binary_cross_entropy,
     categorical_cross_entropy,
     cross_entropy,
@@ -14,8 +13,8 @@ from ferrule.train.losses import (
     mae,
     mse,
     negative_log_likelihood,
-    score,
 )
+from ferrule.train.metrics import accuracy, r2_score, score
 from ferrule.train.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
 from ferrule.train.schedules import ExponentialDecay, InverseDecay, StepDecay
 from ferrule.train.step import DivergenceError, Step
@@ -46,6 +45,7 @@ __all__ = [
     "mse",
     "negative_log_likelihood",
     "predict",
+    "r2_score",
     "score",
     "take",
 ]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 
 from ferrule.errors import ModelError
 from ferrule.formats.native import load_arrays, save_arrays
 from ferrule.ir import Array
+from ferrule.nn.graphs import GraphBatch
 
 VERSION = 1
 
@@ -27,6 +29,18 @@ def read(path: Path) -> tuple[dict[str, Array], dict[str, Any]]:
         raise ModelError(f"{path} is a checkpoint of version {facts['checkpoint']}; upgrade ferrule to read it")
     # Copies, since some systems cannot replace a file that is still mapped.
     return {name: np.array(array) for name, array in arrays.items()}, facts
+
+
+def fingerprint(cutters: Sequence[Callable[[slice], Any]], count: int) -> str:
+    """A hash of the data as training sees it. It reads a little at a time, since the data may not fit in memory."""
+    digest = blake3()
+    for start in range(0, count, 64):
+        for part in (cut(slice(start, start + 64)) for cut in cutters):
+            arrays = vars(part).values() if isinstance(part, GraphBatch) else part if isinstance(part, list) else [part]
+            for array in map(np.asarray, arrays):
+                digest.update(repr(array.shape).encode())
+                digest.update(np.asarray(array, np.float32 if array.dtype.kind == "f" else None).tobytes())
+    return digest.hexdigest()
 
 
 def require_shapes(arrays: Mapping[str, Array], shapes: Mapping[str, tuple[int, ...]]) -> None:

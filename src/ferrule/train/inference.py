@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from ferrule import ops
 from ferrule.compiler import Program
 from ferrule.ir import Array, Graph, Output
 from ferrule.nn.graphs import Graphs, Sequences
@@ -55,12 +54,12 @@ class _Inference:
 
 class Evaluator(_Inference):
     def _outputs(self, objective: Objective) -> dict[str, Output]:
-        return {"report": ops.stack(objective.report)}
+        return {"report": objective.joined(objective.report)}
 
     def __call__(self, samples: Samples, batch_size: int, team: Ranks) -> dict[str, float]:
         sums: Any = 0
         for feeds, results in self._runs(samples, batch_size, team):
-            rows = self._objective.rows(feeds)
+            rows = self._objective.rows(feeds).repeat([span.stop - span.start for span in self._objective.spans])
             sums = sums + np.stack([np.where(rows, results["report"], 0) * rows, rows])
         totals, rows = team.total(sums)
         return self._objective.summary((totals / rows).tolist())

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from ferrule.errors import FeedError, MissingFileError, ModelError
 from ferrule.ir import Array
 from ferrule.train import checkpoints
 from ferrule.train.batching import Samples, whole_number
+from ferrule.train.checkpoints import fingerprint
 from ferrule.train.history import VALIDATION, EarlyStopping, History
 from ferrule.train.inference import Evaluator
 from ferrule.train.objective import Losses, Metrics, Model
@@ -66,10 +69,25 @@ def fit(
     history, best = History(), dict[str, Array]()
     settings: dict[str, Any] = {"samples": samples.count, "batch_size": batch_size * team.size, "shuffle": shuffle}
     path = None if checkpoint is None else Path(checkpoint)
-    if path is not None and team.from_first(lambda: _is_there(path)):
-        history, best = _resume(step, path, settings)
-
+    resumes = path is not None and team.from_first(lambda: _is_there(path))
+    data = earlier_data = None if path is None else team.from_first(lambda: fingerprint(cutters, samples.count))
+    if path is not None and resumes:
+        arrays, facts = _checkpoint(step, path, settings)
+        history, earlier_data = History(facts["history"]), facts.get("data", data)
     stop = bool(history and early_stopping and early_stopping._judge(history)[1])
+    if resumes:
+        finished = stop or facts["epoch"] >= epochs
+        if earlier_data != data and finished:
+            raise ModelError(
+                f"the checkpoint {path} is from a finished run on other data, so nothing would be trained; "
+                "give another path to start afresh, or more epochs to train on from it"
+            )
+        if earlier_data != data:
+            warnings.warn(f"resuming from the checkpoint {path}, which was trained on other data", stacklevel=2)
+        best = _resume(step, arrays, facts, settings)
+        if progress and team.rank == 0:
+            state = "nothing is left to train" if finished else "resuming"
+            print(f"the checkpoint {path} ends after epoch {step.epoch}: {state}", file=sys.stderr, flush=True)
     try:
         while step.epoch < epochs and not stop:
             choices = list(samples.choices(batch_size, shuffle, seed, step.epoch, team))
@@ -94,7 +112,7 @@ def fit(
             if optimizer.learning_rate is not rate and not callable(optimizer.learning_rate):
                 settings["learning_rate"] = float(optimizer.learning_rate)
             if path is not None:
-                step._save(path, best, {"history": dict(history), **settings})
+                step._save(path, best, {"history": dict(history), "data": data, **settings})
     finally:
         step._release()
     for variable, name in step._names.items() if best else ():
@@ -108,7 +126,7 @@ def _is_there(path: Path) -> bool:
     return path.exists()
 
 
-def _resume(step: Step, path: Path, settings: dict[str, Any]) -> tuple[History, dict[str, Array]]:
+def _checkpoint(step: Step, path: Path, settings: dict[str, Any]) -> tuple[dict[str, Array], dict[str, Any]]:
     arrays, facts = step._team.from_first(lambda: checkpoints.read(path))
     for name, value in settings.items():
         if facts.get(name) != value:
@@ -116,7 +134,14 @@ def _resume(step: Step, path: Path, settings: dict[str, Any]) -> tuple[History, 
                 f"{path} is from a run with {name}={facts.get(name)!r}, not {value!r}; "
                 "resume with the same settings, or give another path to start afresh"
             )
+    step._require_seed(facts)
+    step._require_shapes(arrays)
+    return arrays, facts
+
+
+def _resume(step: Step, arrays: dict[str, Array], facts: dict[str, Any], settings: dict[str, Any]) -> dict[str, Array]:
+    """Returns the best epoch's weights."""
     step._adopt(arrays, facts)
     if "learning_rate" in facts:  # A callback set it.
         step.optimizer.learning_rate = settings["learning_rate"] = facts["learning_rate"]
-    return History(facts["history"]), {name: array for name, array in arrays.items() if name.startswith("best/")}
+    return {name: array for name, array in arrays.items() if name.startswith("best/")}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,8 +18,10 @@ from ferrule.nn.module import Module, named_outputs
 from ferrule.nn.ports import BATCH, ArrayPort, Feeds, Port, SequencePort, Signature, in_order
 from ferrule.nn.samples import is_graph_list, leaves, map_tree
 from ferrule.nn.variables import Trace, tracing
+from ferrule.ops.composite import traced
 from ferrule.ops.elementwise import at_least_float32
 from ferrule.train.losses import Loss
+from ferrule.train.metrics import Metric
 
 Model = Callable[..., Any]
 Losses = Loss | tuple[Loss, ...] | Mapping[str, Loss]
@@ -71,6 +74,9 @@ class Objective:
         # For each entry of the report: its name, and the number of the target that it is a mean over.
         self.names: list[str] = []
         self.terms: list[int] = []
+        # An entry may hold several means. Where each lies in the joined report, and what makes one number of it.
+        self.spans: list[slice] = []
+        self.finishes: list[Callable[[Sequence[float]], float]] = []
         # For each target, the input that has as many rows as its means are over; and pairs that must be equal.
         self.counted: list[str] = []
         self.equal_lengths: list[tuple[str, str]] = []
@@ -79,6 +85,7 @@ class Objective:
             named_outputs(self.results)
             if loss is not None:
                 self._measure(loss, metrics if isinstance(metrics, Mapping) else _by_name(metrics))
+        self.dtype = np.result_type(np.float32, *(value.dtype for value in self.report))
         if isinstance(model, Module):
             model._signature = self.signature
 
@@ -100,10 +107,16 @@ class Objective:
             for name, function in [("loss", own), *metrics.items()]:
                 if not callable(function):
                     raise GraphError(f"the {name}{path} must be a function such as train.mse, not {function!r}")
-                value = function(*arguments)
+                metric = function if isinstance(function, Metric) and name != "loss" else None
+                value = (metric.means if metric else function)(*arguments)
                 if not isinstance(value, Output):
                     raise GraphError(f"the {name} must give a graph value, not {value!r}; build it with ferrule.ops")
-                self.report.append(ops.cast(ops.reduce_mean(at_least_float32(value)), np.float32))
+                if metric is None or not value.rank:
+                    value = ops.cast(ops.reduce_mean(at_least_float32(value)), np.float32)
+                start = self.spans[-1].stop if self.spans else 0
+                self.report.append(value)
+                self.spans.append(slice(start, start + math.prod(value.static_shape)))
+                self.finishes.append(_on_numbers(metric.finish, value) if metric else sum)
                 self.names.append(name if name == "loss" or len(pairs) == 1 else name + path)
                 self.terms.append(term)
 
@@ -150,10 +163,16 @@ class Objective:
         """For each entry of the report, how many rows it is a mean of."""
         return np.array([len(feeds[self.counted[term]]) for term in self.terms], np.float64)
 
+    def joined(self, report: Sequence[Output]) -> Output:
+        return ops.concat([ops.reshape(ops.cast(value, self.dtype), [-1]) for value in report])
+
+    def loss(self, report: Sequence[float]) -> float:
+        return sum(report[span.start] for name, span in zip(self.names, self.spans, strict=True) if name == "loss")
+
     def summary(self, report: Sequence[float]) -> dict[str, float]:
         values = dict.fromkeys(self.names, 0.0)
-        for name, value in zip(self.names, report, strict=True):
-            values[name] += value
+        for name, span, finish in zip(self.names, self.spans, self.finishes, strict=True):
+            values[name] += finish(report[span])
         return values
 
     def compiled(self, graph: Graph, feeds: Feeds, **options: Any) -> Program:
@@ -166,6 +185,12 @@ class Objective:
             if any(isinstance(size, str) and size != BATCH for size in shape)
         }
         return compile(graph, shapes=shapes | open_shapes if open_shapes else None, **options)
+
+
+def _on_numbers(finish: Callable[[Output], Output], means: Output) -> Callable[[Sequence[float]], float]:
+    shape = means.static_shape
+    evaluate = traced(lambda x: [finish(x)], [np.zeros(shape)])
+    return lambda numbers: float(evaluate(np.reshape(numbers, shape))[0])
 
 
 def _by_name(metrics: Sequence[Loss]) -> dict[str, Loss]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 import sys
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from ferrule.errors import FerruleError, UnsupportedError
+from ferrule.errors import FerruleError, RunError, UnsupportedError
 from ferrule.ir import Array
 from ferrule.runtime.system import usable_cores
 
@@ -52,8 +53,33 @@ class _World(Ranks):
             mpi.COMM_WORLD.Abort(1)
 
         sys.excepthook = end_all
+        # `sys.exit` and an early return pass no hook, so a rank that ends says so to those that still wait for it.
+        self._process, self._gone = os.getpid(), 0
+        atexit.register(self._leave)
+        # MPI_Finalize deletes this attribute first, which covers a program that calls it.
+        mpi.COMM_SELF.Set_attr(mpi.Comm.Create_keyval(delete_fn=lambda *_: self._leave()), True)
+
+    def _count_gone(self, leaving: bool) -> None:
+        if not self._gone:
+            count = np.empty(1, np.int32)
+            self.communicator.Allreduce(np.array([leaving], np.int32), count)
+            self._gone = int(count[0])
+
+    def _leave(self) -> None:
+        if os.getpid() == self._process:  # A forked child is no rank.
+            sys.stdout.flush()
+            self._count_gone(leaving=True)
+
+    def _require_all(self) -> None:
+        self._count_gone(leaving=False)
+        if self._gone:
+            raise RunError(
+                f"{self._gone} of the {self.size} MPI ranks ended while rank {self.rank} was still training; "
+                "see their messages, and let every rank make the same calls"
+            )
 
     def total(self, array: Array) -> Array:
+        self._require_all()
         result = np.empty_like(array)
         self.communicator.Allreduce(array, result)
         return result
@@ -65,6 +91,7 @@ class _World(Ranks):
                 result = function()
             except (FerruleError, OSError) as error:
                 result = error
+        self._require_all()
         result = self.communicator.bcast(result)
         if isinstance(result, Exception):
             raise result

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from ferrule import autodiff, ops
 from ferrule.compiler import Program
 from ferrule.errors import FeedError, GraphError, ModelError, RunError
 from ferrule.ir import Array, Graph, Output, TensorType, parameter
-from ferrule.nn.module import Module, names_of
+from ferrule.nn.module import Module, names_of, restore_variables
 from ferrule.nn.ports import Feeds
 from ferrule.nn.samples import normalized
 from ferrule.nn.variables import Trace, Variable, read_only, tracing
@@ -84,7 +85,9 @@ class Step:
         self._program: Program | None = None
         self._report: list[float] = []
         self._plain_form: list[Any] = []
+        # A checkpoint that waits for the first call, and the variables that have their values from it already.
         self._restored: dict[str, Array] | None = None
+        self._filled: set[str] = set()
         # State to feed in the next run; whether the variables must be fed too; whether the program has newer values.
         self._pending: Feeds = {}
         self._stale, self._ahead = True, False
@@ -144,9 +147,9 @@ class Step:
         report, statistics, weights = objective.report, list(trace.updates.values()), [trace.values[v] for v in learnt]
         if self._team.size > 1:
             # Each mean counts by this rank's share of its rows, so that the sum is the mean of the whole batch.
-            inputs.append(shares := parameter("step.shares", np.float32, [len(report) + 1]))
-            report = [value * shares[index] for index, value in enumerate(report)]
-            statistics = [value * shares[-1] for value in statistics]
+            inputs.append(shares := parameter("step.shares", objective.dtype, [len(report) + 1]))
+            report = [value * ops.cast(shares[index], value.dtype) for index, value in enumerate(report)]
+            statistics = [value * ops.cast(shares[-1], value.dtype) for value in statistics]
         gradients = autodiff.gradients(_loss_in(report, objective.names), weights)
         if self._team.size > 1:
             report, statistics, gradients = self._summed([report, statistics, gradients])
@@ -173,18 +176,20 @@ class Step:
             slots = list(map(replaced, slots, optimizer._advanced(gradient, slots, fed_numbers[0])))
             replaced(weight, optimizer._moved(weight, gradient, slots, *fed_numbers))
         outputs = {f"new {_label(old)}": value for old, value in new.items()}
-        self._graph = Graph(inputs, {"report": ops.stack(report), **outputs})
+        self._graph = Graph(inputs, {"report": objective.joined(report), **outputs})
         self._state = {_label(old): f"new {_label(old)}" for old in new}
         self._kept = {variable: _label(value) for variable, value in trace.values.items() if value in new}
         self._watched = Watched({variable: value for variable, value in trace.values.items() if value not in new})
 
     def _summed(self, groups: list[list[Output]]) -> list[list[Output]]:
-        """Over all ranks, in one message."""
-        values, team = [value for group in groups for value in group], self._team
-        flat = ops.concat([ops.reshape(value, [-1]) for value in values])
-        total = ImpureHost((TensorType(flat.dtype, flat.shape),), "SumOverRanks", lambda x: (team.total(x),))(flat)
-        parts = iter(ops.split(total, 0, [math.prod(value.static_shape) for value in values]))
-        return [[ops.reshape(next(parts), value.shape) for value in group] for group in groups]
+        """Over all ranks, in one message for each element type."""
+        everything, team, parts = [value for group in groups for value in group], self._team, {}
+        for dtype in dict.fromkeys(value.dtype for value in everything):
+            values = [value for value in everything if value.dtype == dtype]
+            flat = ops.concat([ops.reshape(value, [-1]) for value in values])
+            total = ImpureHost((TensorType(dtype, flat.shape),), "SumOverRanks", lambda x: (team.total(x),))(flat)
+            parts[dtype] = iter(ops.split(total, 0, [math.prod(value.static_shape) for value in values]))
+        return [[ops.reshape(next(parts[value.dtype]), value.shape) for value in group] for group in groups]
 
     def _run(self, parts: Sequence[Any]) -> float:
         objective, feeds, step = self._objective, self._feeds, self.count + 1
@@ -196,7 +201,7 @@ class Step:
             raise FeedError("the batch has no samples")
         if self._team.size > 1:  # A rank with no samples runs its last batch again, which counts for nothing.
             rows = np.append(objective.rows(feeds), samples) * bool(samples)
-            feeds["step.shares"] = (rows / self._team.total(rows)).astype(np.float32)
+            feeds["step.shares"] = (rows / self._team.total(rows)).astype(objective.dtype)
         rate = self.optimizer.learning_rate
         self._numbers[:] = self.optimizer._numbers(rate(step, self.epoch) if callable(rate) else rate, step)
         self._key[()] = (self._first_key + step * _KEY_STEP) % 2**64
@@ -207,7 +212,7 @@ class Step:
             self._watched.feed(feeds)
         self._report = self._program.run(feeds)["report"].tolist()
         self._pending, self._stale, self._ahead = {}, False, True
-        loss = self._report[0] if len(self._report) == 1 else objective.summary(self._report)["loss"]
+        loss = self._report[0] if len(self._report) == 1 else objective.loss(self._report)
         if not math.isfinite(loss):
             raise DivergenceError(
                 f"the loss is {loss} at step {step}, so that update was not made; "
@@ -245,8 +250,19 @@ class Step:
         self._save(Path(path), {}, {})
 
     def restore(self, path: str | os.PathLike[str]) -> None:
-        """Go back to a checkpoint. Before the first call, its arrays are checked and taken over in that call."""
-        self._adopt(*self._team.from_first(lambda: checkpoints.read(Path(path))))
+        """Go back to a checkpoint. The model has its weights from now on, even if it has never been called."""
+        arrays, facts = self._team.from_first(lambda: checkpoints.read(Path(path)))
+        self._require_seed(facts)
+        if self._objective is None:
+            weights = {name.removeprefix("variable/"): x for name, x in arrays.items() if name.startswith("variable/")}
+            self._filled = restore_variables(self.model, weights)
+            if late := sorted(weights.keys() - self._filled):
+                warnings.warn(
+                    f"{len(late)} of the checkpoint's variables, such as {late[0]}, are not restored before the "
+                    "step's first call, since no attribute of the model leads to them; use the saved nn.Module",
+                    stacklevel=2,
+                )
+        self._adopt(arrays, facts)
 
     def _save(self, path: Path, more_arrays: Mapping[str, Array], more_facts: Mapping[str, Any]) -> None:
         if self._objective is None:
@@ -260,26 +276,31 @@ class Step:
         facts = {"count": self.count, "epoch": self.epoch, "seed": self._seed, **more_facts}
         self._team.from_first(lambda: checkpoints.write(path, arrays, facts))
 
-    def _adopt(self, arrays: dict[str, Array], facts: Mapping[str, Any]) -> None:
+    def _require_seed(self, facts: Mapping[str, Any]) -> None:
         if facts["seed"] != self._seed:
             raise ModelError(f"the checkpoint was made with seed={facts['seed']}, not {self._seed}; use that seed")
+
+    def _adopt(self, arrays: dict[str, Array], facts: Mapping[str, Any]) -> None:
         if self._objective is None:
             self._restored = arrays
         else:
             self._load(arrays)
         self.count, self.epoch = facts["count"], facts["epoch"]
 
-    def _load(self, arrays: Mapping[str, Array]) -> None:
+    def _require_shapes(self, arrays: Mapping[str, Array]) -> None:
         shapes = {f"variable/{name}": variable._value.shape for variable, name in self._names.items()}
         shapes |= {f"optimizer/{name}": self._graph.inputs[label].static_shape for name, label in self._slots.items()}
         checkpoints.require_shapes(
             {name: array for name, array in arrays.items() if not name.startswith("best/")}, shapes
         )
+
+    def _load(self, arrays: Mapping[str, Array]) -> None:
+        self._require_shapes(arrays)
         for variable, name in self._names.items():
-            if not np.array_equal(array := arrays[f"variable/{name}"], variable.value):
+            if name not in self._filled and not np.array_equal(array := arrays[f"variable/{name}"], variable.value):
                 variable.value = array
         self._pending = {label: np.array(arrays[f"optimizer/{name}"]) for name, label in self._slots.items()}
-        self._restored = None
+        self._restored, self._filled = None, set()
 
 
 def _require_lasting_weights(model: Model, objective: Objective) -> None:
