@@ -134,6 +134,7 @@ def test_strings_compare_with_strings():
         (lambda x: x & np.array([256]), "does not fit"),
         (lambda x: ops.cast(x, np.int32) + np.array([2**40]), "does not fit"),
         (lambda x: ops.maximum(x, 2.5), "not whole"),
+        (lambda x: ops.maximum(x, np.array([2.5], object)), "not whole"),
         (lambda x: ops.minimum(x, 256.0), "does not fit"),
         (lambda x: ops.maximum(x > 0, 2), "does not fit"),
         (lambda x: ops.full([2], np.int64(-1), np.uint8), "does not fit"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -206,8 +206,10 @@ def _numbers(value: Any) -> Array:
     """`value` as an array of one of NumPy's own types, or of objects for integers beyond 64 bits."""
     refuse_handle_comparison(value)
     array = np.asarray(value)
-    if array.dtype.kind in "biufV" or all(isinstance(item, Real) for item in array.flat):
+    if array.dtype.kind in "biufV" or all(isinstance(item, Integral) for item in array.flat):
         return widened(array)
+    if all(isinstance(item, Real) for item in array.flat):
+        return array.astype(FLOAT64)
     raise ShapeError(f"a tensor of numbers combines only with real numbers and arrays of them, not with {value!r}")
 
 
