@@ -65,6 +65,11 @@ def test_the_functions_treat_a_whole_float_as_the_operators_do(name):
     np.testing.assert_array_equal(result, getattr(np, name)(BYTES, 2.0).astype(np.float32), strict=True)
 
 
+def test_the_shift_functions_keep_the_type():
+    result = computed(lambda x: ops.shift_right(x, np.arange(5)), BYTES)
+    np.testing.assert_array_equal(result, BYTES >> np.arange(5, dtype=np.uint8), strict=True)
+
+
 def test_functions_that_choose_keep_the_type():
     result = computed(lambda x: ops.where(x > 3, ops.maximum(x, 0.0), 1.0), TOKENS)
     np.testing.assert_array_equal(result, np.where(TOKENS > 3, TOKENS, 1), strict=True)

@@ -286,8 +286,8 @@ def _unary(function: str) -> Callable[[Output], Output]:
 
 def _binary(function: str) -> Callable[[Any, Any], Output]:
     op, row = Elementwise(function), FUNCTIONS[function]
-    # The functions that also take booleans only choose among elements or bits, so they keep the type.
-    choose = _comparison_type if row.compares else None if "b" in row.kinds else _arithmetic_type
+    # Functions that only choose among elements, or work on bits, keep the type.
+    choose = _comparison_type if row.compares else _arithmetic_type if row.kinds == "if" else None
     return lambda a, b: op(*_in_one_type(a, b, choose))
 
 
