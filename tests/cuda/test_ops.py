@@ -97,12 +97,12 @@ def assert_agrees_with_the_cpu(make, device, dtype, precision):
     first = program.run(feeds)["y"]
     assert relative_error(first, wanted) < (1e-2 if is_short else 1e-4)
     np.testing.assert_array_equal(program.run(feeds)["y"], first)  # This time as a graph.
-    if device == "cuda":
+    if device == "cuda" and (dtype, precision) != (np.float16, "full"):  # There it depends on each product's operands.
         assert any(name.startswith("Tensor") for name in kernels_of(program, feeds)) == is_short
 
 
 each_precision = pytest.mark.parametrize(
-    ("dtype", "precision"), [(np.float32, "full"), (np.float32, "half"), (np.float16, "full")]
+    ("dtype", "precision"), [(np.float32, "full"), (np.float32, "half"), (np.float16, "full"), (np.float16, "half")]
 )
 
 

@@ -69,7 +69,9 @@ PRODUCTS = {
 @pytest.mark.parametrize("name", PRODUCTS)
 def test_layouts(name, trusted):
     function, *shapes = PRODUCTS[name]
-    assert_exact(*graph_of(function, *(whole(*shape) for shape in shapes)))
+    # In full precision a loop's state stays float32.
+    precision = "half" if name == "in a loop" else "full"
+    assert_exact(*graph_of(function, *(whole(*shape) for shape in shapes)), precision=precision)
 
 
 @on(AMPERE, REAL)

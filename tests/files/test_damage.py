@@ -4,6 +4,7 @@ import os
 import random
 import signal
 
+import numpy as np
 import pytest
 from as_a_user import floats, python
 from blake3 import blake3

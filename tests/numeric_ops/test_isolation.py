@@ -39,7 +39,7 @@ GRID = np.concatenate([drawn(1, 4, 5, 2) * 1.6, np.round(drawn(1, 2, 5, 2))], 1)
 CASES = {
     **{
         f"ConvTranspose {window} by {stride}, {dilation} apart": (transposed(window, stride, dilation), (0,))
-        for window, stride, dilation in [(3, 1, 1), (2, 1, 2), (2, 2, 1), (4, 2, 1)]
+        for window, stride, dilation in [(3, 1, 1), (2, 1, 2), (2, 2, 1), (4, 2, 1), (3, 2, 1), (2, 3, 1), (3, 2, 3)]
     },
     **{
         f"Resize {mode} {transform} to {sizes}": (resized(sizes, transform, mode=mode), (0,))

@@ -173,3 +173,12 @@ def test_a_part_keeps_the_assertions_that_need_no_further_input():
     assert program.run({"x": good})["y"] == 8
     with pytest.raises(RunError, match=r'Assert "guard".*"small" is false'):
         program.run({"x": bad})
+
+
+def test_an_assertion_still_fails_in_an_onnx_file(tmp_path):
+    sketch, good, bad = asserting("branch in a body")
+    ferrule.save(ferrule.load(sketch.bytes()), tmp_path / "model.onnx")
+    program = ferrule.compile(ferrule.load(tmp_path / "model.onnx"))
+    assert program.run({"x": good})["y"] == 10
+    with pytest.raises(IndexRangeError):
+        program.run({"x": bad})

@@ -6,11 +6,12 @@ from ferrule.ir import Op
 from ferrule.ops.elementwise import Bitcast
 from ferrule.ops.indexing import Gather
 from ferrule.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose
+from ferrule.ops.placement import ConcatAt, Reorg
 from ferrule.ops.sources import ShapeOf
 from ferrule.ops.state import Append
 
 # These give the same elements in either type.
-MOVEMENT = (Reshape, Transpose, Broadcast, Slice, Concat, Gather, ShapeOf)
+MOVEMENT = (Reshape, Transpose, Broadcast, Slice, Concat, Gather, ShapeOf, Reorg, ConcatAt)
 
 
 def needs_rounded_inputs(op: Op) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,18 @@ from ferrule.ir.sizes import ceil_divide, describe, fixed, larger, may_be_natura
 from ferrule.ir.types import BOOL, STRING
 from ferrule.ops.checks import common_dtype, common_size, require, require_natural
 from ferrule.ops.composite import Composite
-from ferrule.ops.movement import move_axis, pad, reshape, slice_axis, transpose, unsqueeze, with_size
+from ferrule.ops.movement import (
+    concat,
+    full,
+    move_axis,
+    narrow,
+    pad,
+    reshape,
+    slice_axis,
+    transpose,
+    unsqueeze,
+    with_size,
+)
 from ferrule.ops.products import exact_product
 from ferrule.ops.reduction import UFUNCS, accurate, neutral
 from ferrule.ops.sources import as_ints
@@ -124,25 +136,38 @@ class ConvTranspose(Windowed, Composite):
         return TensorType(common_dtype(x, weights), (x.shape[0], weights.shape[1] * self.groups, *space))
 
     def decompose(self, x: Output, weights: Output) -> Output:
-        # Results that are a stride apart use the same taps. So one plain convolution makes a channel for each phase,
-        # and interleaving those gives the result with no products of inserted zeros.
+        # Results that are a stride apart use the same taps. So plain convolutions make a channel for each phase, and
+        # interleaving those gives the result. No inserted zero is multiplied, since that would spread a NaN.
         shape = self.infer(TensorType(x.dtype, x.shape), TensorType(x.dtype, weights.shape)).shape
         rank, groups, width = x.rank - 2, self.groups, weights.shape[1]
         if set(self.strides) == {1}:
             return self._with_unit_strides(x, weights)
+        runs = list(map(_phase_runs, map(fixed, weights.shape[2:]), self.strides, self.dilations))
         for axis, (stride, dilation) in enumerate(zip(self.strides, self.dilations, strict=True), 2):
             weights = _spread(weights, axis, dilation, stride)
         taps = [fixed(size) // stride for size, stride in zip(weights.shape[2:], self.strides, strict=True)]
         inputs = weights.shape[0] // groups
         weights = reshape(weights, (groups, inputs, width, *_interleave(taps, self.strides)))
         weights = transpose(weights, (0, *range(4, 4 + 2 * rank, 2), 2, 1, *range(3, 3 + 2 * rank, 2)))
-        weights = reshape(weights, (groups * int(np.prod(self.strides)) * width, inputs, *taps))
-        for axis in range(2, x.rank):
-            weights = slice_axis(weights, axis, None, None, -1)
-        reach = [count - 1 for count in taps]
-        phases = conv(x, weights, before=reach, after=reach, groups=groups)
-        space = phases.shape[2:]
-        phases = reshape(phases, (shape[0], groups, *self.strides, width, *space))
+        space = [size + count - 1 for size, count in zip(x.shape[2:], taps, strict=True)]
+
+        def phases_of(*chosen: tuple[range, range]) -> Output:
+            if len(chosen) < rank:
+                return concat([phases_of(*chosen, run) for run in runs[len(chosen)]], 2 + len(chosen))
+            counts, used = [len(phases) for phases, _ in chosen], [used for _, used in chosen]
+            sizes = (shape[0], groups, *counts, width, *space)
+            if not all(used):
+                return full(sizes, 0, x.dtype)
+            part = weights
+            for axis, (phases, own) in enumerate(chosen):
+                part = narrow(part, 1 + axis, phases.start, len(phases))
+                part = narrow(part, 3 + rank + axis, own[-1], len(own), -own.step)
+            part = reshape(part, (groups * int(np.prod(counts)) * width, inputs, *map(len, used)))
+            gaps, before = [own.step for own in used], [own[-1] for own in used]
+            after = [count - 1 - own.start for count, own in zip(taps, used, strict=True)]
+            return reshape(conv(x, part, dilations=gaps, before=before, after=after, groups=groups), sizes)
+
+        phases = phases_of()
         order = _interleave(range(3 + rank, 3 + 2 * rank), range(2, 2 + rank))
         whole = [size * stride for size, stride in zip(space, self.strides, strict=True)]
         result = reshape(transpose(phases, (0, 1, 2 + rank, *order)), (*shape[:2], *whole))
@@ -165,6 +190,18 @@ class ConvTranspose(Windowed, Composite):
 
 def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
     return [item for pair in zip(first, second, strict=True) for item in pair]
+
+
+def _phase_runs(count: int, stride: int, dilation: int) -> list[tuple[range, range]]:
+    """Neighbouring phases of one axis that read the same inputs, and how far back those inputs lie."""
+    reads: list[list[int]] = [[] for _ in range(stride)]
+    for tap in range(count):
+        reads[tap * dilation % stride].append(tap * dilation // stride)
+    runs = []
+    for back, group in groupby(range(stride), reads.__getitem__):
+        phases, step = list(group), back[1] - back[0] if back[1:] else 1
+        runs.append((range(phases[0], phases[-1] + 1), range(back[0], back[-1] + 1, step) if back else range(0)))
+    return runs
 
 
 def _spread(weights: Output, axis: int, dilation: int, multiple: int) -> Output:

@@ -10,6 +10,7 @@ from ferrule.backends.cpu.emitter import Row, Writer
 from ferrule.backends.cpu.kernels.elementwise import CHUNK, in_memory_order
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.ir.sizes import ceil_divide, example, product
+from ferrule.ir.types import SHORT_FLOATS
 from ferrule.lower.formula import Formula
 from ferrule.lower.steps import Map, Update
 
@@ -17,7 +18,7 @@ from ferrule.lower.steps import Map, Update
 def emit_map(kernel: Map, k: GpuEmitter) -> None:
     """On a GPU, neighbouring work-items write neighbouring elements. On a processor, each writes a run of vectors."""
     f, store = k.f, in_memory_order(kernel.store)
-    if (source := store.copied) is not None and source.dtype in scalar.SHORT_FLOATS:
+    if (source := store.copied) is not None and source.dtype in SHORT_FLOATS:
         # Widening them would change the bits of a NaN.
         with k.each_unit(source.shape) as position:
             k.at(store.view, position).store(k.at(source, position).load())

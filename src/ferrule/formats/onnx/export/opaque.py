@@ -24,7 +24,7 @@ from ferrule.formats.onnx.hosting import _Call
 from ferrule.formats.onnx.importer import Application
 from ferrule.ir import DType, Output
 from ferrule.ir.node import ancestors
-from ferrule.ir.types import FLOAT32, FLOAT64, INT64, STRING
+from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING
 from ferrule.ops.elementwise import Elementwise
 from ferrule.ops.opaque import Deferred, Host, If, ImpureHost, Loop
 from ferrule.ops.random import UINT64, Keys
@@ -75,6 +75,13 @@ def opaque(scope: Scope, op: Deferred | Host, *inputs: Output) -> Written | Sequ
 @_function("forest.predict")
 def _predict(scope: Scope, forest: Forest, x: Output) -> list[Output]:
     return predict(forest, x)
+
+
+@_function("nd4j.assert")
+def _assert(scope: Scope, name: str, condition: Output) -> str:
+    """ONNX has no assertion, but an index that is out of range is an error."""
+    held = scope.emit("ReduceMin", scope.cast(scope.emit("Cast", condition, to=NUMBERS[BOOL]), INT32), keepdims=0)
+    return scope.emit("Gather", scope.constant([True], BOOL), scope.emit("Sub", scope.constant(1, INT32), held))
 
 
 @_function("count_up")
