@@ -8,8 +8,8 @@ import re
 import subprocess
 from dataclasses import replace
 
-from ferrule.backends.cpu.kernels import dot
-from ferrule.backends.cpu.kernels.tile import choose_tile, tile_function
+from ferrule.backends.cpu.kernels.gemm import types as dot
+from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile, emit_microkernel
 from ferrule.ir.types import FLOAT32
 from ferrule.llvm import jit
 from ferrule.llvm.target import portable_target
@@ -18,7 +18,7 @@ TRIPS = 200
 PROCESSORS = {"neoverse-n1": "+neon,+dotprod", "neoverse-v1": "+neon,+dotprod,+i8mm,+bf16,-sve"}
 # The instruction, its arithmetic, and the feature that it needs.
 PRODUCTS = [
-    ("fmla", dot.Arithmetic.plain(FLOAT32), "neon"),
+    ("fmla", dot.GemmTypes.plain(FLOAT32), "neon"),
     ("sdot", dot.SIGNED_QUADS, "dotprod"),
     ("smmla", dot.SIGNED_OCTETS, "i8mm"),
     ("bfmmla", dot.BFLOAT_QUADS, "bf16"),
@@ -52,7 +52,7 @@ def main():
             if not target.has(feature):
                 continue
             tile = choose_tile(target, arithmetic, 1024).fetching(8)
-            loop = inner_loop(jit.assembly(tile_function(tile, tile.width, target), target), instruction)
+            loop = inner_loop(jit.assembly(emit_microkernel(tile, tile.width, target), target), instruction)
             products = [line for line in loop if line.startswith(f"\t{instruction}\t")]
             # The peak is that of the same count of products alone, with enough sums that none waits for another.
             alone = [

@@ -20,7 +20,7 @@ from ferrule.backends.cpu import executable
 from ferrule.llvm import jit
 from ferrule.llvm.target import portable_target
 from ferrule.runtime import scheduler
-from ferrule.runtime.scheduler import Pool, Seat, Table
+from ferrule.runtime.scheduler import Pool, Table, WorkerSlot
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 # Each has the model that qemu runs it on, which traps any instruction that such a processor lacks.
@@ -126,13 +126,13 @@ def _run(call, table_address, arena, arrays):
     objects = [image.words(*[0] * (object.__basicsize__ // 8), address) for address in addresses]
     holder = image.words(*[0] * (tuple.__basicsize__ // 8), *objects)
 
-    words[Table.POOL] = pool = image.words(*[0] * (Pool.SEATS + Seat.SIZE * call.threads))
-    seats = [pool + 8 * (Pool.SEATS + Seat.SIZE * thread) for thread in range(1, call.threads)]
+    words[Table.POOL] = pool = image.words(*[0] * (Pool.SEATS + WorkerSlot.SIZE * call.threads))
+    seats = [pool + 8 * (Pool.SEATS + WorkerSlot.SIZE * thread) for thread in range(1, call.threads)]
     for seat in seats:
-        image.set(seat + 8 * Seat.POOL, pool)
+        image.set(seat + 8 * WorkerSlot.POOL, pool)
     start = image.add(words)
     functions = image.words(len(table.functions), *(start + 8 * position for position, _ in table.functions))
-    workers = image.words(2 * len(seats), *(word for seat in seats for word in (seat, seat + 8 * Seat.LOCK)))
+    workers = image.words(2 * len(seats), *(word for seat in seats for word in (seat, seat + 8 * WorkerSlot.LOCK)))
     system = (pool + 8 * word for word in (Pool.ACQUIRE, Pool.RELEASE, Pool.YIELD))
     image.set(BASE, BASE, start, places[0], holder, -1, functions, workers, *system)
 

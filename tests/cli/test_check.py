@@ -9,8 +9,8 @@ from as_a_user import floats, model_bytes
 import ferrule
 from ferrule import ops
 from ferrule.backends.reference import interpret
-from ferrule.compiler.check import check, compare
 from ferrule.compiler.program import Options
+from ferrule.tooling.check import check, compare
 
 FEEDS = {"x": floats(8)}
 

@@ -10,7 +10,7 @@ from op_rows.comparing import compile_for
 import ferrule
 from ferrule import ops
 from ferrule.backends.cpu import Cpu
-from ferrule.backends.cpu.kernels.interleave import LARGE_BYTES
+from ferrule.backends.cpu.kernels.pointwise.concat import LARGE_BYTES
 from ferrule.llvm import jit
 from ferrule.llvm.target import portable_target
 

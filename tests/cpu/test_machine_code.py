@@ -56,7 +56,7 @@ def test_instructions_and_imports(name, monkeypatch):
     monkeypatch.setattr(jit, "load", lambda text, _: texts.add(text) or "")
     monkeypatch.setattr("ferrule.backends.cpu.device.CpuExecutable", lambda *_: None)
     device = Cpu(2, half=True)
-    device.target, device.has_matrix_unit = target, name == "amx"
+    device.target, device.has_amx = target, name == "amx"
     device.build(sample_graph())
     assembly = "\n".join(jit.assembly(text, target) for text in texts)
     assert [word for word in instructions.split() if word not in assembly] == []

@@ -8,7 +8,7 @@ from op_rows.comparing import compile_for, difference
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
+from ferrule.backends.cpu.kernels.gemm.amx import gives_right_answers
 from ferrule.llvm.target import current_target
 from ferrule.ops.quantization import BlockProduct
 
@@ -128,7 +128,7 @@ def test_half_precision_rounds_the_operands_and_nothing_else(target, monkeypatch
 def test_the_check_of_the_matrix_unit(monkeypatch):
     monkeypatch.setenv("FERRULE_TARGET", "amx-shaped")
     assert gives_right_answers.__wrapped__(current_target())
-    monkeypatch.setattr("ferrule.backends.cpu.kernels.matrix_unit._COLUMNS", 4)
+    monkeypatch.setattr("ferrule.backends.cpu.kernels.gemm.amx._COLUMNS", 4)
     assert not gives_right_answers.__wrapped__(current_target())
 
 

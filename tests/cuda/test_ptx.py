@@ -11,7 +11,8 @@ from op_rows.test_rows import ROWS
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.gpu.cuda import device, product
+from ferrule.backends.gpu.cuda import device
+from ferrule.backends.gpu.cuda import gemm as product
 from ferrule.backends.gpu.cuda.printer import KERNEL_NAME
 
 pytestmark = pytest.mark.ptx

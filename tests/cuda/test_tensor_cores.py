@@ -9,7 +9,8 @@ from op_rows.comparing import difference
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.gpu.cuda import device, product
+from ferrule.backends.gpu.cuda import device
+from ferrule.backends.gpu.cuda import gemm as product
 from ferrule.errors import IndexRangeError, RunError, UnsupportedError
 from ferrule.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from ferrule.ops.elementwise import FUNCTIONS

@@ -5,9 +5,9 @@ from pathlib import Path
 from onnx import defs
 
 from ferrule.files import atomic_write
+from ferrule.formats.onnx.precheck import NEWEST_OPSETS
 from ferrule.formats.onnx.registry import ENTRIES, find_entry
 from ferrule.formats.onnx.schemas import has_function_body
-from ferrule.formats.onnx.survey import NEWEST_OPSETS
 
 PAGE = Path(__file__).parents[2] / "docs" / "ops.md"
 INTRODUCTION = """# Supported ONNX ops

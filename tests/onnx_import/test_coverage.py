@@ -5,8 +5,8 @@ import inspect
 from onnx import defs
 from onnx_import import ops_table
 
+from ferrule.formats.onnx.precheck import NEWEST_OPSETS
 from ferrule.formats.onnx.registry import find_entry
-from ferrule.formats.onnx.survey import NEWEST_OPSETS
 
 
 def test_table_of_ops_is_current():

@@ -32,7 +32,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass(frozen=True)
-class Work:
+class StepInfo:
     """One step. `operations` counts two for each multiply-add of the direct form; `traffic` is its buffers' bytes."""
 
     kernel: str
@@ -43,7 +43,7 @@ class Work:
 
 
 # Steps as they ran, each with the times at which it started and ended.
-Trace = list[tuple[Work, float, float]]
+Trace = list[tuple[StepInfo, float, float]]
 
 
 class DeviceArray(ABC):
@@ -69,7 +69,7 @@ def on_host(value: Any) -> Any:
     return value.numpy() if isinstance(value, DeviceArray) else value
 
 
-class OwnMemory(ABC):
+class Accelerator(ABC):
     """A device whose calls also take `DeviceArray`s, and return them without waiting."""
 
     @abstractmethod

@@ -10,13 +10,13 @@ import typer
 
 from ferrule import api
 from ferrule.cli import display
-from ferrule.compiler import check as checking
 from ferrule.compiler.model_cache import inputs_of
 from ferrule.compiler.program import DEVICES, Options
 from ferrule.errors import FerruleError, GraphError, RunError
 from ferrule.ir import Graph
 from ferrule.runtime.system import usable_cores
 from ferrule.tooling import arrays, benchmark, examples, hub
+from ferrule.tooling import check as checking
 from ferrule.tooling import profile as profiling
 from ferrule.version import __version__
 

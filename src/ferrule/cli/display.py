@@ -10,11 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ferrule.compiler.check import Report
 from ferrule.ir import Array
 from ferrule.ir.types import is_float, is_integer, type_of
 from ferrule.tooling.arrays import tensors_in
 from ferrule.tooling.benchmark import Latency
+from ferrule.tooling.check import Report
 from ferrule.tooling.profile import Peaks, StepTime
 
 MOST_ROWS = 12

@@ -26,7 +26,7 @@ def tune(
     ] = None,
 ) -> None:
     """Measure work-group and tile sizes for a model's kernels on a GPU, and keep the quickest."""
-    from ferrule.compiler import tuner  # Here, since it loads LLVM.
+    from ferrule.tooling import tuner  # Here, since it loads LLVM.
 
     options, graph = Options(device, None, precision), api.load(hub.locate(model))
     with commands._feeding(graph, inputs, shapes, seed) as feeds:

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from ferrule.backends.device import DeviceArray, OwnMemory, on_host
+from ferrule.backends.device import Accelerator, DeviceArray, on_host
 
 
 class PendingRun:
     """Made by `Program.start`."""
 
-    def __init__(self, results: dict[str, Any], device: OwnMemory | None) -> None:
+    def __init__(self, results: dict[str, Any], device: Accelerator | None) -> None:
         self._results, self._device = results, device
 
     @cached_property

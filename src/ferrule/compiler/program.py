@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import Device, OwnMemory, Trace, compiling, on_host
+from ferrule.backends.device import Accelerator, Device, Trace, compiling, on_host
 from ferrule.backends.reference import interpret
 from ferrule.compiler.feeds import as_argument, check_shapes, missing_inputs, unknown_name
 from ferrule.compiler.pending import PendingRun
@@ -90,7 +90,7 @@ class Program:
         self._output_names = source.output_names
         self._workshop = None if options.device == "reference" else Workshop(options.open_device())
         device = self._workshop and self._workshop.device
-        self._memory = device if isinstance(device, OwnMemory) else None
+        self._memory = device if isinstance(device, Accelerator) else None
         self._routes: dict[tuple[str, ...], _Route] = {}
         self._routes_by_set: dict[frozenset[str], _Route] = {}
 

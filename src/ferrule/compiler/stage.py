@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from ferrule.backends.device import Call, Device, DeviceArray, Executable, Trace, Work, compiling, on_host
+from ferrule.backends.device import Call, Device, DeviceArray, Executable, StepInfo, Trace, compiling, on_host
 from ferrule.backends.reference.interpreter import evaluate_node
 from ferrule.compiler.partition import partition
 from ferrule.compiler.signature import Observation, Signature, generalize
@@ -114,7 +114,9 @@ class Stage:
                     )
                     values += map(row_major, results)
                     if trace is not None and not regions:
-                        trace.append((Work(f"Host {node.op.name}", (), node.origins, 0, 0), start, time.perf_counter()))
+                        trace.append(
+                            (StepInfo(f"Host {node.op.name}", (), node.origins, 0, 0), start, time.perf_counter())
+                        )
             handed_on = [values[index] for index in variant.handed_on]
             if variant.following is None:
                 for position in variant.shared:

@@ -28,7 +28,7 @@ from ferrule.lower.views import (
 
 
 @dataclass(frozen=True)
-class Site:
+class ErrorSite:
     """Where in the user's model a check belongs, for the message if it fails."""
 
     label: str
@@ -68,27 +68,27 @@ class Apply:
     function: str
     dtype: DType
     operands: tuple[int, ...]
-    site: Site | None = None
+    site: ErrorSite | None = None
 
 
 @dataclass(frozen=True)
-class Checked:
+class BoundsCheck:
     """An earlier term as an index below `extent`, counted from the end if negative. Any other stops the run."""
 
     operand: int
     extent: Size
-    site: Site
+    site: ErrorSite
     dtype: DType = INT64
 
 
 @dataclass(frozen=True)
-class Own:
+class EpilogueInput:
     """In an epilogue, what the kernel itself has just computed."""
 
     dtype: DType
 
 
-Term: TypeAlias = Load | Literal | Apply | Checked | Own
+Term: TypeAlias = Load | Literal | Apply | BoundsCheck | EpilogueInput
 
 
 class Terms:
@@ -106,8 +106,8 @@ class Terms:
         for term in terms:
             if isinstance(term, Apply):
                 term = Apply(term.function, term.dtype, tuple([moved[i] for i in term.operands]), term.site)
-            elif isinstance(term, Checked):
-                term = Checked(moved[term.operand], term.extent, term.site)
+            elif isinstance(term, BoundsCheck):
+                term = BoundsCheck(moved[term.operand], term.extent, term.site)
             elif isinstance(term, Load) and term.indexed:
                 term = Load(term.source, term.strides, tuple([(moved[i], stride) for i, stride in term.indexed]))
             moved.append((change or self.add)(term))
@@ -181,7 +181,7 @@ class Formula:
             if isinstance(term, Load):
                 axes.update(axis for axis, stride in enumerate(term.strides) if stride != 0)
                 wanted.update(index for index, _ in term.indexed)
-            elif isinstance(term, Apply | Checked):
+            elif isinstance(term, Apply | BoundsCheck):
                 wanted.update(term.operands if isinstance(term, Apply) else [term.operand])
         return axes
 
@@ -223,7 +223,9 @@ class Formula:
         terms, numbers = Terms(), []
         for selected, index in enumerate(indices, axis):
             spread = index.with_strides(shape, ((*before, *load.strides, *after) for load in index.loads))
-            numbers.append(terms.add(Checked(terms.extend(spread.terms), self.shape[selected], Site(label, selected))))
+            numbers.append(
+                terms.add(BoundsCheck(terms.extend(spread.terms), self.shape[selected], ErrorSite(label, selected)))
+            )
 
         def select(term: Term) -> int:
             if isinstance(term, Load):
@@ -256,7 +258,7 @@ class Formula:
         return terms.formula(self.shape, result)
 
 
-def apply(function: str, dtype: DType, operands: Sequence[Formula], site: Site | None = None) -> Formula:
+def apply(function: str, dtype: DType, operands: Sequence[Formula], site: ErrorSite | None = None) -> Formula:
     """For operands of one shape."""
     terms = Terms()
     numbers = tuple([terms.extend(operand.terms) for operand in operands])

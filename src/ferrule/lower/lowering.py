@@ -13,8 +13,8 @@ from ferrule.ir import Array, DType, Graph, Node, Output, Parameter, Shape, Size
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import example, product
 from ferrule.ir.types import INT64, is_float, is_integer
-from ferrule.lower.formula import Formula, Load, Site, apply
-from ferrule.lower.steps import End, Kernel, Map, Plan, Repeat, Step, Store, fuse_epilogues, leaves
+from ferrule.lower.formula import ErrorSite, Formula, Load, apply
+from ferrule.lower.steps import End, Kernel, Plan, Pointwise, Repeat, Step, Store, fuse_epilogues, leaves
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
 from ferrule.ops.recurrence import Recurrence
@@ -22,7 +22,7 @@ from ferrule.ops.sources import Iota, ShapeOf, Sizes
 from ferrule.ops.state import Append
 
 # A rule emits kernels for a node and returns its result, or None to have a composite decomposed.
-Rule = Callable[["Lowering", Node], Formula | None]
+LoweringRule = Callable[["Lowering", Node], Formula | None]
 
 # Longer bodies spill registers and compile slowly, and save little more traffic.
 MAX_TERMS = 96
@@ -30,7 +30,7 @@ MAX_TERMS = 96
 _FUSIBLE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Gather)
 
 
-def lower(graph: Graph, rules: Mapping[type, Rule], device: Any) -> Plan:
+def lower(graph: Graph, rules: Mapping[type, LoweringRule], device: Any) -> Plan:
     lowering = Lowering(rules, device)
     inputs = [Buffer(value.dtype, product(value.shape), "input") for value in graph.inputs.values()]
     for value, buffer in zip(graph.inputs.values(), inputs, strict=True):
@@ -53,7 +53,7 @@ def _shared_values(nodes: Sequence[Node], results: Sequence[Output]) -> set[Outp
 
 
 class Lowering:
-    def __init__(self, rules: Mapping[type, Rule], device: Any) -> None:
+    def __init__(self, rules: Mapping[type, LoweringRule], device: Any) -> None:
         self.rules, self.device = rules, device
         self.steps: list[Step] = []
         self.formulas: dict[Output, Formula] = {}
@@ -86,7 +86,7 @@ class Lowering:
 
     def write(self, formula: Formula, view: View) -> None:
         if 0 not in view.shape:
-            self.emit(Map(Store(formula, view)))
+            self.emit(Pointwise(Store(formula, view)))
 
     def stored(self, formula: Formula, order: Sequence[int] | None = None, slack: int = 0) -> View:
         """The formula's values in a new buffer, with axes in this memory order or else in its natural one.
@@ -199,7 +199,7 @@ class Lowering:
             case ops.Elementwise():
                 divides = op.function in ("divide", "remainder", "modulo") and is_integer(dtype)
                 operands = [self.broadcast(formula, shape) for formula in inputs]
-                return apply(op.function, dtype, operands, Site(str(node)) if divides else None)
+                return apply(op.function, dtype, operands, ErrorSite(str(node)) if divides else None)
             case ops.Cast() | ops.Bitcast():
                 return apply("cast" if isinstance(op, ops.Cast) else "bitcast", dtype, inputs)
             case ops.Reshape():
@@ -294,7 +294,7 @@ def _hoisted(repeat: Step, body: Sequence[Step]) -> list[Step]:
 
 def _is_plain_map(step: Step) -> bool:
     """One that cannot fail, and so may run even if the loop has no trip."""
-    return isinstance(step.action, Map) and not any(isinstance(leaf, Site) for leaf in leaves(step.action))
+    return isinstance(step.action, Pointwise) and not any(isinstance(leaf, ErrorSite) for leaf in leaves(step.action))
 
 
 def lower_append(lowering: Lowering, node: Node) -> Formula | None:

@@ -11,7 +11,7 @@ from typing import Any
 
 from ferrule.ir import Size
 from ferrule.ir.sizes import Expression, example, product
-from ferrule.lower.formula import Formula, Load, Own, Site
+from ferrule.lower.formula import EpilogueInput, ErrorSite, Formula, Load
 from ferrule.lower.views import Address, Buffer, View, coalesced, dense_strides, inverse, memory_order, permuted
 
 # A map works on whole vectors while its rows are this long, and its loads skip few elements between their lanes.
@@ -27,7 +27,7 @@ class Store:
 
     @staticmethod
     def plain(view: View) -> Store:
-        return Store(Formula(view.shape, (Own(view.dtype),)), view)
+        return Store(Formula(view.shape, (EpilogueInput(view.dtype),)), view)
 
     @property
     def copied(self) -> View | None:
@@ -43,12 +43,12 @@ class Kernel:
 
 
 @dataclass(frozen=True)
-class Map(Kernel):
+class Pointwise(Kernel):
     """A kernel that is all epilogue."""
 
 
 @dataclass(frozen=True)
-class Update(Kernel):
+class InPlaceKernel(Kernel):
     """A kernel that changes what is already in its view, so that no epilogue can follow it."""
 
 
@@ -89,12 +89,12 @@ def _field_names(kind: type) -> tuple[str, ...]:
     return tuple(field.name for field in dataclasses.fields(kind)) if is_record else ()
 
 
-def leaves(value: Any) -> Iterator[Address | Site]:
+def leaves(value: Any) -> Iterator[Address | ErrorSite]:
     """The addresses and sites anywhere inside a kernel."""
     stack = [value]
     while stack:
         value = stack.pop()
-        if isinstance(value, Address | Site):
+        if isinstance(value, Address | ErrorSite):
             yield value
         elif isinstance(value, tuple):
             stack += [item for item in value if type(item) is not int]
@@ -102,8 +102,8 @@ def leaves(value: Any) -> Iterator[Address | Site]:
             stack += [getattr(value, name) for name in _field_names(value.__class__)]
 
 
-def with_leaves(value: Any, change: Callable[[Address | Site], Any]) -> Any:
-    if isinstance(value, Address | Site):
+def with_leaves(value: Any, change: Callable[[Address | ErrorSite], Any]) -> Any:
+    if isinstance(value, Address | ErrorSite):
         return change(value)
     if isinstance(value, tuple):
         return tuple([item if type(item) is int else with_leaves(item, change) for item in value])
@@ -119,7 +119,7 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
     for position, step in enumerate(steps):
         if not isinstance(step.action, Kernel):
             writers.clear()  # Nothing moves into or out of a loop.
-        elif isinstance(step.action, Map):
+        elif isinstance(step.action, Pointwise):
             candidates = [
                 (writers[load.source.buffer], load)
                 for load in step.action.store.epilogue.loads
@@ -136,15 +136,15 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
                     origins = tuple(dict.fromkeys(writer.origins + step.origins))
                     step = Step(replace(writer.action, store=store), origins)
                     break
-        if isinstance(step.action, Kernel) and not isinstance(step.action, Update):
+        if isinstance(step.action, Kernel) and not isinstance(step.action, InPlaceKernel):
             writers[step.action.store.view.address.buffer] = step
         result[step] = position
     return list(result)
 
 
-def _is_worth_joining(first: Kernel, second: Map, joined: Store) -> bool:
+def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
     """Two maps that compute were kept apart on purpose. A copy joins one unless that would break up its vectors."""
-    if not isinstance(first, Map) or joined.copied is not None:
+    if not isinstance(first, Pointwise) or joined.copied is not None:
         return True
     if first.store.copied is None and second.store.copied is None:
         return False
@@ -166,12 +166,12 @@ def _joined(first: Store, load: Load, second: Store) -> Store | None:
         return None
     # Both walk one buffer from end to end, so their axes line up once each is in memory order.
     target = permuted(written.shape, own_order)
-    marked = second.epilogue.replacing(load, Formula(shape, (Own(load.dtype),)))
+    marked = second.epilogue.replacing(load, Formula(shape, (EpilogueInput(load.dtype),)))
     epilogue, view = (
         marked.transposed(their_order).reshaped(target),
         second.view.transposed(their_order).reshaped(target),
     )
     if epilogue is None or view is None:
         return None
-    epilogue = epilogue.transposed(inverse(own_order)).replacing(Own(load.dtype), first.epilogue)
+    epilogue = epilogue.transposed(inverse(own_order)).replacing(EpilogueInput(load.dtype), first.epilogue)
     return Store(epilogue, view.transposed(inverse(own_order)))

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.scalar import NATIVE_TYPES
 from ferrule.backends.gpu.cuda import dlpack
 from ferrule.backends.gpu.cuda.device import open_driver
 from ferrule.backends.gpu.cuda.driver import CudaDriver, CudaTensor
 from ferrule.backends.gpu.driver import Rows
+from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.errors import FerruleError, RunError
 from ferrule.ir import DType
 from ferrule.ort.translation import translated

@@ -110,7 +110,7 @@ def _identity(node: Node) -> Hashable:
     return op, *(sorted(sources) if op.commutative else sources)
 
 
-def merging() -> Rule:
+def eliminate_common_subexpressions() -> Rule:
     """The rule that merges common subexpressions. It remembers the nodes that it has seen, so it serves one graph."""
     first: dict[Hashable, Node] = {}
 

@@ -8,7 +8,14 @@ from functools import cache
 from ferrule.ir import Graph, Node, Output
 from ferrule.ops.composite import Composite
 from ferrule.passes import algebra, attention, movement, norms, weights
-from ferrule.passes.folding import feeds_integer_product, fold_shape, fold_sizes, folding, is_dequantized, merging
+from ferrule.passes.folding import (
+    eliminate_common_subexpressions,
+    feeds_integer_product,
+    fold_shape,
+    fold_sizes,
+    folding,
+    is_dequantized,
+)
 from ferrule.passes.gelu import recognize_gelu
 from ferrule.passes.reorg import fold_reorg_into_conv
 from ferrule.passes.widening import rounds_between_ops, widen_short_floats
@@ -16,7 +23,14 @@ from ferrule.rewrite import Rule, of, rewrite, rule
 
 
 def _basic_rules(held: Callable[[Output], bool]) -> list[Rule]:
-    return [fold_shape, fold_sizes, merging(), folding(held), *movement.RULES, *algebra.EARLY_RULES]
+    return [
+        fold_shape,
+        fold_sizes,
+        eliminate_common_subexpressions(),
+        folding(held),
+        *movement.RULES,
+        *algebra.EARLY_RULES,
+    ]
 
 
 def optimize(graph: Graph, widen: bool = True) -> None:

@@ -19,7 +19,7 @@ from ferrule.errors import UnsupportedError
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
 from ferrule.runtime import scheduler
-from ferrule.runtime.scheduler import Pool, Seat
+from ferrule.runtime.scheduler import Pool, WorkerSlot
 from ferrule.runtime.system import function_address, unpinned, yield_function
 
 MAX_THREADS = 256
@@ -32,7 +32,7 @@ def _python_function(name: str, result: Any, *arguments: Any) -> Any:
 class ThreadPool:
     def __init__(self) -> None:
         # Never freed, since workers still read it while the interpreter shuts down.
-        words = Pool.SEATS + Seat.SIZE * MAX_THREADS
+        words = Pool.SEATS + WorkerSlot.SIZE * MAX_THREADS
         block = _python_function("PyMem_RawCalloc", ctypes.c_size_t, ctypes.c_size_t, ctypes.c_size_t)(words + 16, 8)
         self.address: int = block + -block % 128
         self.words = np.ctypeslib.as_array((ctypes.c_int64 * words).from_address(self.address))
@@ -58,10 +58,10 @@ class ThreadPool:
         start = _python_function("PyThread_start_new_thread", ctypes.c_ulong, ctypes.c_size_t, ctypes.c_size_t)
         with self.starting, unpinned():
             while self.threads < threads:
-                seat = Pool.SEATS + Seat.SIZE * self.threads
+                seat = Pool.SEATS + WorkerSlot.SIZE * self.threads
                 self.threads += 1
                 acquire(lock := allocate(), 0)  # Held, so that the worker sleeps when it next asks for it.
-                self.words[seat + Seat.LOCK], self.words[seat + Seat.POOL] = lock, self.address
+                self.words[seat + WorkerSlot.LOCK], self.words[seat + WorkerSlot.POOL] = lock, self.address
                 start(self.entry, self.address + 8 * seat)
 
 

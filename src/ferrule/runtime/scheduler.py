@@ -53,7 +53,7 @@ class Pool(IntEnum):
     SEATS = 64
 
 
-class Seat(IntEnum):
+class WorkerSlot(IntEnum):
     """One thread's part of the pool. `RANGE` holds its next task in the low half, and its end in the high half."""
 
     RANGE, ASLEEP, LOCK, POOL = 0, 8, 9, 10
@@ -77,7 +77,7 @@ def _pause(f: Builder, pool: Pointer, spins: Value) -> None:
 
 
 def _seat(pool: Pointer, thread: Index) -> Pointer:
-    return pool + (thread * int(Seat.SIZE) + int(Pool.SEATS))
+    return pool + (thread * int(WorkerSlot.SIZE) + int(Pool.SEATS))
 
 
 def _has_tasks(word: Value) -> Value:
@@ -88,7 +88,7 @@ def _work(f: Builder, pool: Pointer, thread: Index) -> None:
     """Run tasks until none is left. The job is read only while a task of it is held, so it cannot change meanwhile."""
     finished, distance, victim = f.variable(0), f.variable(0), f.variable(thread)
     with f.forever() as loop:
-        place = _seat(pool, victim.value) + Seat.RANGE
+        place = _seat(pool, victim.value) + WorkerSlot.RANGE
         word, own = place.load_atomic(), distance.value.equals(0)
         available = _has_tasks(word)
         with f.when(available), f.when(place.swap_if(word, f.select(own, word + 1, word - (1 << 32)))):
@@ -113,23 +113,23 @@ def worker(target: Target) -> str:
     """`main(seat)`, which never returns."""
     f = Builder(target, 1)
     seat = f.pointer(f.arguments[0], INT64)
-    pool = f.pointer(seat[Seat.POOL], INT64)
-    thread = (seat.address() - _seat(pool, 0).address()) // (8 * Seat.SIZE)
+    pool = f.pointer(seat[WorkerSlot.POOL], INT64)
+    thread = (seat.address() - _seat(pool, 0).address()) // (8 * WorkerSlot.SIZE)
     spins = f.variable(0)
     with f.forever():
-        with f.when(_has_tasks((seat + Seat.RANGE).load_atomic())):
+        with f.when(_has_tasks((seat + WorkerSlot.RANGE).load_atomic())):
             _work(f, pool, thread)
             spins.value = 0
         _pause(f, pool, spins.value)
         spins.value += 1
         with f.when(spins.value > SPINS):
-            (seat + Seat.ASLEEP).update_atomic("xchg", 1)
+            (seat + WorkerSlot.ASLEEP).update_atomic("xchg", 1)
             # Whoever clears the flag decides: if a caller did, it has released the lock, which must be taken again.
             must_wait = f.variable(1)
-            with f.when(_has_tasks((seat + Seat.RANGE).load_atomic())):
-                must_wait.value = 1 - (seat + Seat.ASLEEP).update_atomic("xchg", 0)
+            with f.when(_has_tasks((seat + WorkerSlot.RANGE).load_atomic())):
+                must_wait.value = 1 - (seat + WorkerSlot.ASLEEP).update_atomic("xchg", 0)
             with f.when(must_wait.value.equals(1)):
-                f.call_address(pool[Pool.ACQUIRE], seat[Seat.LOCK], 1)
+                f.call_address(pool[Pool.ACQUIRE], seat[WorkerSlot.LOCK], 1)
             spins.value = 0
     return f.text()
 
@@ -142,10 +142,12 @@ def _share(f: Builder, table: Pointer, pool: Pointer, record: Pointer, frame: Po
     pool[Pool.DONE] = 0
     with f.loop(0, threads) as thread:
         seat = _seat(pool, thread)
-        (seat + Seat.RANGE).update_atomic("xchg", tasks * thread // threads | (tasks * (thread + 1) // threads) << 32)
-        asleep = seat + Seat.ASLEEP
+        (seat + WorkerSlot.RANGE).update_atomic(
+            "xchg", tasks * thread // threads | (tasks * (thread + 1) // threads) << 32
+        )
+        asleep = seat + WorkerSlot.ASLEEP
         with f.when(asleep.load_atomic().equals(1)), f.when(asleep.update_atomic("xchg", 0).equals(1)):
-            f.call_address(pool[Pool.RELEASE], seat[Seat.LOCK])
+            f.call_address(pool[Pool.RELEASE], seat[WorkerSlot.LOCK])
     _work(f, pool, 0)
     spins = f.variable(0)
     with f.forever() as waiting:

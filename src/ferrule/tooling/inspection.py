@@ -20,7 +20,7 @@ from ferrule.ops.composite import Composite
 from ferrule.ops.opaque import Control
 from ferrule.ops.sources import Constant
 from ferrule.tooling.profile import profile
-from ferrule.tooling.watching import NumberedWork, WatchedCpu, WatchedOptions
+from ferrule.tooling.watching import NumberedStep, WatchedCpu, WatchedOptions
 
 Report = dict[str, Any]
 STAGES = ("imported", "specialized", "rewritten")
@@ -129,8 +129,8 @@ def compile_and_measure(
     host_numbers = iter(range(len(cpu.steps), 1 << 62))
     for timing in profile(program, feeds, seconds)[0]:
         work = timing.work
-        watched = cpu.steps[work.number] if isinstance(work, NumberedWork) else None
-        number = work.number if isinstance(work, NumberedWork) else next(host_numbers)
+        watched = cpu.steps[work.number] if isinstance(work, NumberedStep) else None
+        number = work.number if isinstance(work, NumberedStep) else next(host_numbers)
         about = {
             "number": number,
             "part": watched and watched.part,

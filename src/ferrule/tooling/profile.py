@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import api, ops
-from ferrule.backends.device import Trace, Work, compiling
+from ferrule.backends.device import StepInfo, Trace, compiling
 from ferrule.compiler import Program
 from ferrule.files import atomic_write
 from ferrule.ir import Graph, parameter
@@ -27,7 +27,7 @@ STREAM_BYTES = 512 << 20
 class StepTime:
     """A step's median seconds in one run, over the `count` times that the run takes it."""
 
-    work: Work
+    work: StepInfo
     count: int
     seconds: float
 
@@ -54,7 +54,7 @@ def profile(program: Program, feeds: Mapping[str, Any], seconds: float) -> tuple
     traces, end = list[Trace](), time.perf_counter() + seconds
     while len(traces) < LEAST_RUNS or (time.perf_counter() < end and len(traces) < MOST_RUNS):
         traces.append(program._trace(feeds))
-    spent: dict[Work, list[list[float]]] = {}
+    spent: dict[StepInfo, list[list[float]]] = {}
     for run, trace in enumerate(traces):
         for work, start, stop in trace:
             spent.setdefault(work, [[] for _ in traces])[run].append(stop - start)

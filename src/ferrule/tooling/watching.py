@@ -9,11 +9,11 @@ from ferrule.backends.cpu import Cpu
 from ferrule.backends.cpu.codegen import TEMPLATES, Generator, Launch
 from ferrule.backends.cpu.emitter import Emitter
 from ferrule.backends.cpu.executable import CpuExecutable
-from ferrule.backends.device import Device, Work, compiling
+from ferrule.backends.device import Device, StepInfo, compiling
 from ferrule.compiler.program import Options
 from ferrule.ir import Graph
 from ferrule.llvm import jit
-from ferrule.lower.steps import Kernel, Map, Plan, Repeat, Step, Update
+from ferrule.lower.steps import InPlaceKernel, Kernel, Plan, Pointwise, Repeat, Step
 from ferrule.lower.views import Buffer
 from ferrule.passes import attention, norms, weights
 from ferrule.passes.gelu import recognize_gelu
@@ -24,7 +24,7 @@ _FUSING_RULES = (*norms.RULES, recognize_gelu, *attention.RULES, *weights.RULES)
 
 
 @dataclass(frozen=True)
-class NumberedWork(Work):
+class NumberedStep(StepInfo):
     number: int
 
 
@@ -73,7 +73,7 @@ class WatchedCpu(Cpu):
         first = len(self.steps)
         executable = super().build(graph)
         work = executable.table.work
-        work[:] = [NumberedWork(**vars(each), number=number) for number, each in enumerate(work, first)]
+        work[:] = [NumberedStep(**vars(each), number=number) for number, each in enumerate(work, first)]
         return executable
 
     def plan(self, graph: Graph) -> Plan:
@@ -106,7 +106,7 @@ class WatchedCpu(Cpu):
             read, number = reads.get(step, []), numbers[step]
             sources = {numbers[writer] for buffer in read for writer in writers[buffer] if numbers[writer] < number}
             reasons = dict.fromkeys(_why_apart(buffer, writers[buffer], readers[buffer], numbers) for buffer in read)
-            apart = "; ".join(reasons) if isinstance(kernel, Map) else ""
+            apart = "; ".join(reasons) if isinstance(kernel, Pointwise) else ""
             self.steps.append(Watched(len(self.parts), tuple(sorted(sources)), apart))
             if number == self.listed:
                 self.listing.launch(kernel)
@@ -125,9 +125,9 @@ def _why_apart(buffer: Buffer, writers: list[Step], readers: list[Step], numbers
         return f"the result of {source} is also an output of its part"
     if len(readers) > 1:
         return f"{len(readers)} steps read the result of {source}"
-    if isinstance(writers[0].action, Map):
+    if isinstance(writers[0].action, Pointwise):
         return f"{source} stores its result to be read several times, or in another layout"
-    if isinstance(writers[0].action, Update):
+    if isinstance(writers[0].action, InPlaceKernel):
         return f"{source} changes its result in place"
     return f"it does not read each element of the result of {source} once, in its order"
 

@@ -8,47 +8,43 @@ from functools import cache
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter
-from ferrule.backends.cpu.kernels import (
-    attention,
-    correlation,
-    grouped,
-    interleave,
-    matrix_unit,
-    ordered,
-    product,
-    reduce,
-    together,
-    turning,
-    unpool,
-    window,
-    winograd,
-)
+from ferrule.backends.cpu.kernels import attention, ordered, reduce
+from ferrule.backends.cpu.kernels import segments as grouped
+from ferrule.backends.cpu.kernels.conv import backward_weights as correlation
+from ferrule.backends.cpu.kernels.conv import depthwise as window
+from ferrule.backends.cpu.kernels.conv import pool_backward as unpool
+from ferrule.backends.cpu.kernels.conv import winograd
+from ferrule.backends.cpu.kernels.gemm import amx as matrix_unit
+from ferrule.backends.cpu.kernels.gemm import driver as product
+from ferrule.backends.cpu.kernels.pointwise import concat as interleave
+from ferrule.backends.cpu.kernels.pointwise import multi_output as together
+from ferrule.backends.cpu.kernels.pointwise import transpose as turning
 from ferrule.ir import DType, Size
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
-from ferrule.lower.formula import Site
-from ferrule.lower.steps import Kernel, Map, with_leaves
+from ferrule.lower.formula import ErrorSite
+from ferrule.lower.steps import Kernel, Pointwise, with_leaves
 from ferrule.lower.views import Address, Buffer
 
 TEMPLATES: dict[type, Callable[[Any, Emitter], None]] = {
-    Map: turning.emit_any_map,
-    product.Product: product.emit_product,
-    matrix_unit.MatrixProduct: matrix_unit.emit_matrix_product,
-    window.Window: window.emit_window,
+    Pointwise: turning.emit_any_pointwise,
+    product.Gemm: product.emit_gemm,
+    matrix_unit.AmxGemm: matrix_unit.emit_amx_gemm,
+    window.DepthwiseWindow: window.emit_depthwise_window,
     winograd.Winograd: winograd.emit_winograd,
     attention.BlockedAttention: attention.emit_attention,
     reduce.Reduction: reduce.emit_reduction,
-    reduce.RowWise: reduce.emit_row_wise,
-    ordered.RunningTotal: ordered.emit_running_total,
-    ordered.Ranking: ordered.emit_ranking,
-    ordered.Scattering: ordered.emit_scattering,
-    interleave.Interleaving: interleave.emit_interleaving,
-    together.MapsTogether: together.emit_maps_together,
-    grouped.Grouping: grouped.emit_grouping,
-    grouped.Collecting: grouped.emit_collecting,
-    correlation.Correlation: correlation.emit_correlation,
-    unpool.Winners: unpool.emit_winners,
-    unpool.Unpooling: unpool.emit_unpooling,
+    reduce.RowNormalize: reduce.emit_row_normalize,
+    ordered.PrefixScan: ordered.emit_prefix_scan,
+    ordered.TopK: ordered.emit_top_k,
+    ordered.ScatterKernel: ordered.emit_scatter,
+    interleave.ConcatKernel: interleave.emit_concat,
+    together.MultiOutputPointwise: together.emit_multi_output,
+    grouped.BuildSegments: grouped.emit_build_segments,
+    grouped.SegmentReduce: grouped.emit_segment_reduce,
+    correlation.ConvBackwardWeights: correlation.emit_conv_backward_weights,
+    unpool.PoolArgmax: unpool.emit_pool_argmax,
+    unpool.PoolBackward: unpool.emit_pool_backward,
 }
 
 
@@ -61,7 +57,7 @@ class Launch:
     units: Size
     cost: Size
     scratch_bytes: Size
-    sites: list[Site]
+    sites: list[ErrorSite]
 
 
 @cache
@@ -76,11 +72,11 @@ class Generator:
 
     def launch(self, kernel: Kernel) -> Launch:
         addresses: dict[Address, Address] = {}
-        sites: dict[Site, Site] = {}
+        sites: dict[ErrorSite, ErrorSite] = {}
 
-        def anonymous(leaf: Address | Site) -> Address | Site:
-            if isinstance(leaf, Site):
-                return sites.setdefault(leaf, Site("", len(sites)))
+        def anonymous(leaf: Address | ErrorSite) -> Address | ErrorSite:
+            if isinstance(leaf, ErrorSite):
+                return sites.setdefault(leaf, ErrorSite("", len(sites)))
             return addresses.setdefault(leaf, _placeholder(len(addresses), leaf.dtype))
 
         general = with_leaves(kernel, anonymous)
@@ -90,7 +86,11 @@ class Generator:
         return Launch(shared.function, arguments, shared.units, shared.cost, shared.scratch_bytes, list(sites))
 
     def _compile(self, kernel: Kernel) -> Launch:
-        k = Emitter(self.target)
-        TEMPLATES[type(kernel)](kernel, k)
-        arguments = [jit.load(x, self.target) if isinstance(x, str) else 0 if x is None else x for x in k.arguments]
-        return Launch(jit.load(k.f.text(), self.target), arguments, k.units, k.cost, k.scratch_bytes, [])
+        emitter = Emitter(self.target)
+        TEMPLATES[type(kernel)](kernel, emitter)
+        arguments = [
+            jit.load(x, self.target) if isinstance(x, str) else 0 if x is None else x for x in emitter.arguments
+        ]
+        return Launch(
+            jit.load(emitter.f.text(), self.target), arguments, emitter.units, emitter.cost, emitter.scratch_bytes, []
+        )

@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import warnings
 
-from ferrule.backends.cpu.executable import CpuExecutable, Machine
-from ferrule.backends.cpu.scalar import NATIVE_TYPES
+from ferrule.backends.cpu.executable import CpuContext, CpuExecutable
+from ferrule.backends.cpu.packing import Weights
 from ferrule.backends.cpu.table import StepTable
-from ferrule.backends.cpu.weights import Weights
 from ferrule.backends.device import compiling
+from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.ir import Graph, Node
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target, current_target
@@ -19,7 +19,7 @@ from ferrule.runtime.pool import MAX_THREADS
 from ferrule.runtime.system import may_use_matrix_registers, usable_cores
 
 
-def _can_use_matrix_unit(target: Target) -> bool:
+def _can_use_amx(target: Target) -> bool:
     if target.emulated:
         return target.name == "amx-shaped"
     if os.environ.get("FERRULE_AMX") == "0" or not all(map(target.has, ("amx-tile", "amx-int8", "amx-bf16"))):
@@ -27,7 +27,7 @@ def _can_use_matrix_unit(target: Target) -> bool:
     if not may_use_matrix_registers():
         return False
     with compiling():
-        from ferrule.backends.cpu.kernels.matrix_unit import gives_right_answers
+        from ferrule.backends.cpu.kernels.gemm.amx import gives_right_answers
 
         if not (is_right := gives_right_answers(target)):
             warnings.warn("this processor's matrix unit failed its check, so ferrule does without it", stacklevel=1)
@@ -40,10 +40,10 @@ class Cpu:
         self.target = current_target()
         self.threads = min(int(threads or usable_cores()), MAX_THREADS)
         self.weights = Weights()
-        self.machine = Machine(self.target, self.threads, Arenas(), os.environ.get("FERRULE_GUARD") == "1")
+        self.machine = CpuContext(self.target, self.threads, Arenas(), os.environ.get("FERRULE_GUARD") == "1")
         self.winograd = os.environ.get("FERRULE_WINOGRAD") != "0"
-        self.has_matrix_unit = _can_use_matrix_unit(self.target)
-        self.identity = repr((self.target, self.threads, half, self.winograd, self.has_matrix_unit))
+        self.has_amx = _can_use_amx(self.target)
+        self.identity = repr((self.target, self.threads, half, self.winograd, self.has_amx))
 
     def supports(self, node: Node) -> bool:
         return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ferrule.backends.cpu import scalar
+from ferrule.codegen import scalar
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import Expression, ceil_divide
 from ferrule.ir.types import INT64, lowest
 from ferrule.llvm.builder import UINT8, Builder, Index, Pointer, Value, mangled
 from ferrule.llvm.target import Target
-from ferrule.lower.formula import Apply, Checked, Formula, Literal, Load, Own, Site
+from ferrule.lower.formula import Apply, BoundsCheck, EpilogueInput, ErrorSite, Formula, Literal, Load
 from ferrule.lower.steps import Store
 from ferrule.lower.views import Address, View, coalesced
 from ferrule.runtime.scheduler import Frame, Record
@@ -129,7 +129,7 @@ class Emitter:
     def lanes_for(self, *formulas: Formula) -> int:
         return self.target.lanes(max(formula.dtype.itemsize for formula in formulas))
 
-    def fail(self, bad: Value, site: Site, value: Value, extent: Index) -> None:
+    def fail(self, bad: Value, site: ErrorSite, value: Value, extent: Index) -> None:
         """Stop the kernel if any lane is `bad`. The first thread to get here reports."""
         f = self.f
         with f.when(stop := f.any(bad), rarely=True), f.when((self.frame + Frame.SITE).swap_if(0, site.axis + 1)):
@@ -140,16 +140,16 @@ class Emitter:
         f.finish(1, stop)
 
 
-class Row:
+class RowEvaluator:
     """A formula at one position of all axes but the last, ready to be computed anywhere along that one."""
 
-    def __init__(self, k: Emitter, formula: Formula, position: Sequence[Index]) -> None:
-        self.k, self.formula = k, formula
-        self.starts = {load: k.offset(position, load.strides[:-1]) for load in formula.loads}
+    def __init__(self, emitter: Emitter, formula: Formula, position: Sequence[Index]) -> None:
+        self.emitter, self.formula = emitter, formula
+        self.starts = {load: emitter.offset(position, load.strides[:-1]) for load in formula.loads}
 
     def compute(self, column: Index, lanes: int, own: Value | None = None) -> Value:
         """Terms that are the same in every lane stay scalars until they meet a vector."""
-        k, f = self.k, self.k.f
+        emitter, f = self.emitter, self.emitter.f
         values: list[Value] = []
         for term in self.formula.terms:
             match term:
@@ -157,15 +157,15 @@ class Row:
                     value = self._load(term, column, lanes, values)
                 case Literal():
                     value = f.constant(term.value, scalar.register_type(term.dtype))
-                case Own():
+                case EpilogueInput():
                     assert own is not None
                     value = own
-                case Checked():
-                    given, extent = values[term.operand], k.size(term.extent)
+                case BoundsCheck():
+                    given, extent = values[term.operand], emitter.size(term.extent)
                     value = given.to(INT64)
                     if given.dtype.kind == "i":
                         value = f.select(value < 0, value + extent, value)
-                    k.fail(~value.within(extent), term.site, given, extent)
+                    emitter.fail(~value.within(extent), term.site, given, extent)
                 case Apply():
                     value = self._apply(term, [values[number] for number in term.operands])
             values.append(value)
@@ -177,22 +177,22 @@ class Row:
         if term.function == "bitcast":
             return scalar.bitcast(operands[0], self.formula.terms[term.operands[0]].dtype, term.dtype)
         if term.site is not None:
-            self.k.fail(operands[1].equals(0), term.site, operands[1], -1)
+            self.emitter.fail(operands[1].equals(0), term.site, operands[1], -1)
         return scalar.rounded(scalar.compute(term.function, *operands), term.dtype)
 
     def _load(self, load: Load, column: Index, lanes: int, values: list[Value]) -> Value:
-        k, f = self.k, self.k.f
-        stride = k.size(load.strides[-1])
-        start: Any = self.starts[load] + k.offset([column], load.strides[-1:])
+        emitter, f = self.emitter, self.emitter.f
+        stride = emitter.size(load.strides[-1])
+        start: Any = self.starts[load] + emitter.offset([column], load.strides[-1:])
         scattered: Any = 0
         for number, step in load.indexed:
             if values[number].lanes == 1:
-                start = start + values[number] * k.size(step)
+                start = start + values[number] * emitter.size(step)
             else:
-                scattered = scattered + values[number] * k.size(step)
+                scattered = scattered + values[number] * emitter.size(step)
         if not isinstance(load.source, Address):
-            return f.value(start + k.size(load.source)) + f.ramp(lanes) * stride + scattered
-        pointer = k.pointer(load.source) + start
+            return f.value(start + emitter.size(load.source)) + f.ramp(lanes) * stride + scattered
+        pointer = emitter.pointer(load.source) + start
         if isinstance(scattered, Value):
             value = f.vector([pointer[scattered.lane(lane) + lane * stride] for lane in range(lanes)])
         elif load.strides[-1] in (0, 1):
@@ -204,17 +204,17 @@ class Row:
         return scalar.from_memory(value, load.dtype)
 
 
-class Writer:
+class EpilogueWriter:
     """A kernel's store at one position of all axes but the last."""
 
-    def __init__(self, k: Emitter, store: Store, position: Sequence[Index]) -> None:
-        self.k, self.view = k, store.view
-        self.row = Row(k, store.epilogue, position)
-        self.start = k.pointer(store.view.address) + k.offset(position, store.view.strides[:-1])
+    def __init__(self, emitter: Emitter, store: Store, position: Sequence[Index]) -> None:
+        self.emitter, self.view = emitter, store.view
+        self.row = RowEvaluator(emitter, store.epilogue, position)
+        self.start = emitter.pointer(store.view.address) + emitter.offset(position, store.view.strides[:-1])
 
     def write(self, column: Index, lanes: int, own: Value | None = None) -> None:
         value = scalar.to_memory(self.row.compute(column, lanes, own), self.view.dtype)
-        stride = self.k.size(self.view.strides[-1])
+        stride = self.emitter.size(self.view.strides[-1])
         if self.view.is_contiguous_along(-1):
             self.start[column] = value
         else:
@@ -227,16 +227,16 @@ class Writer:
         for load, start in self.row.starts.items():
             is_stream = load.strides[-1] == 1 and any(stride != 0 for stride in load.strides[:-1])
             if isinstance(load.source, Address) and is_stream and not load.indexed:
-                places.append(self.k.pointer(load.source) + start + column)
+                places.append(self.emitter.pointer(load.source) + start + column)
         for place in places:
             for offset in range(0, count, CACHE_LINE // place.dtype.itemsize):
                 (place + offset).prefetch(locality=2)
 
     def copy(self, source: Pointer, column: Index, count: Any, unroll: int = 1) -> None:
         """Finish `count` results that lie at `source`, from `column` on."""
-        lanes = self.k.target.lanes(source.dtype.itemsize)
+        lanes = self.emitter.target.lanes(source.dtype.itemsize)
         unroll = unroll if formula_cost(self.row.formula) < 12 else 1
-        self.k.each_vector(count, lanes, lambda i, n: self.write(column + i, n, (source + i).load(n)), unroll)
+        self.emitter.each_vector(count, lanes, lambda i, n: self.write(column + i, n, (source + i).load(n)), unroll)
 
 
 def formula_cost(formula: Formula) -> int:

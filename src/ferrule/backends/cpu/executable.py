@@ -34,7 +34,7 @@ GUARD_BYTES, GUARD_PATTERN = 256, 0xFD
 
 
 @dataclass(frozen=True)
-class Machine:
+class CpuContext:
     target: Target
     threads: int
     arenas: Arenas
@@ -43,7 +43,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Layout:
+class ArenaPlan:
     """Places for temporaries of up to `room` bytes each. The last offset is 0, for words that name none."""
 
     room: Array
@@ -52,7 +52,7 @@ class Layout:
 
 
 class CpuExecutable:
-    def __init__(self, table: StepTable, machine: Machine) -> None:
+    def __init__(self, table: StepTable, machine: CpuContext) -> None:
         self.table, self.machine = table, machine
         self.words, self.word_sizes, self.word_temporaries = np.array(table.words, np.int64).T.copy()
         self.records, self.costs, self.scratch = np.array(table.launches, np.int64).reshape(-1, 3).T
@@ -64,7 +64,7 @@ class CpuExecutable:
         self.open_sizes = [(number, size) for number, size in enumerate(table.sizes) if isinstance(size, Expression)]
         self.fixed_sizes = np.array([0 if isinstance(size, Expression) else size for size in table.sizes], np.int64)
         self.temporaries = np.array(table.temporaries, np.int64)
-        self.layout: Layout | None = None
+        self.layout: ArenaPlan | None = None
         self.runner = native_runner(machine.target)
         shared_pool().prepare(machine.target)
 
@@ -81,13 +81,13 @@ class CpuExecutable:
     def saved(self) -> StepTable:
         return self.table
 
-    def lay_out(self, needs: Array) -> Layout:
+    def lay_out(self, needs: Array) -> ArenaPlan:
         """Open sizes get room to grow, so that a cache that gains one entry a call seldom needs a new layout."""
         layout = self.layout
         if layout is None or (needs > layout.room).any() or 2 * needs.sum() < layout.room.sum():
             room = np.where(self.fixed_sizes[self.temporaries] == 0, needs + needs // 4, needs)
             offsets, total = place(self.table.events, room.tolist())
-            layout = self.layout = Layout(room, np.array([*offsets, 0], np.int64), total)
+            layout = self.layout = ArenaPlan(room, np.array([*offsets, 0], np.int64), total)
         return layout
 
 
@@ -137,7 +137,7 @@ class BoundCall:
         self.threads = min(int(tasks.max(initial=1)), threads)
         self.words, self.address = words, words.ctypes.data
 
-    def lay_out(self) -> Layout:
+    def lay_out(self) -> ArenaPlan:
         return self.executable.lay_out(self.needs)
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
@@ -186,9 +186,9 @@ class GuardedCall(BoundCall):
 
     gap = GUARD_BYTES
 
-    def lay_out(self) -> Layout:
+    def lay_out(self) -> ArenaPlan:
         ends = np.cumsum([0, *(aligned(need + self.gap) for need in self.needs.tolist())])
-        return Layout(self.needs, np.array([*ends[:-1], 0], np.int64), int(ends[-1]))
+        return ArenaPlan(self.needs, np.array([*ends[:-1], 0], np.int64), int(ends[-1]))
 
     def __call__(self, inputs: Sequence[Array]) -> list[Array]:
         arena = self.arenas.take(self.size)

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule.backends.cpu import group_norm
-from ferrule.backends.cpu.convolution import suits_winograd
-from ferrule.backends.cpu.kernels.dot import has_byte_quads
-from ferrule.backends.cpu.kernels.interleave import interleave
-from ferrule.backends.cpu.kernels.together import join_last_maps
-from ferrule.backends.cpu.quantized import integer_product, quantized_product
-from ferrule.backends.cpu.requantize import requantize_in_one_step
-from ferrule.backends.cpu.rules import RULES, has_rule
+from ferrule.backends.cpu.kernels.gemm.types import has_byte_quads
+from ferrule.backends.cpu.kernels.pointwise.concat import interleave
+from ferrule.backends.cpu.kernels.pointwise.multi_output import fuse_multi_output
+from ferrule.backends.cpu.rules import group_norm
+from ferrule.backends.cpu.rules.conv import suits_winograd
+from ferrule.backends.cpu.rules.table import RULES, has_rule
 from ferrule.ir import Graph
 from ferrule.lower.lowering import lower
 from ferrule.lower.steps import Plan
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding, is_dequantized
+from ferrule.passes.integer_gemm import integer_product, quantized_product
+from ferrule.passes.requantize import requantize_in_one_step
 from ferrule.rewrite import rewrite
 
 
@@ -27,4 +27,4 @@ def plan(graph: Graph, device: Any) -> Plan:
     quantized = [integer_product, quantized_product(in_float), folding(is_dequantized), requantize_in_one_step]
     rewrite(graph, [*quantized, *group_norm.RULES])
     decompose(graph, keep=has_rule)
-    return join_last_maps(interleave(lower(graph, RULES, device)))
+    return fuse_multi_output(interleave(lower(graph, RULES, device)))

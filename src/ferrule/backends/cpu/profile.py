@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
-from ferrule.backends.cpu.kernels.correlation import Correlation
-from ferrule.backends.cpu.kernels.dot import Arithmetic
-from ferrule.backends.cpu.kernels.product import Product
-from ferrule.backends.cpu.kernels.tile import choose_tile, tile_function
-from ferrule.backends.cpu.kernels.window import Window
-from ferrule.backends.cpu.kernels.winograd import Winograd
-from ferrule.backends.device import Work
+from ferrule.backends.cpu.kernels.conv.backward_weights import ConvBackwardWeights
+from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
+from ferrule.backends.cpu.kernels.conv.winograd import Winograd
+from ferrule.backends.cpu.kernels.gemm.driver import Gemm
+from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile, emit_microkernel
+from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
+from ferrule.backends.device import StepInfo
 from ferrule.ir import Size
 from ferrule.ir.sizes import product
 from ferrule.ir.types import FLOAT32
@@ -24,18 +24,18 @@ from ferrule.lower.steps import Kernel, Step
 from ferrule.lower.views import Address
 
 
-def work_of(kernel: Kernel, step: Step) -> Work:
+def step_info(kernel: Kernel, step: Step) -> StepInfo:
     shape, name = kernel.store.view.shape, type(kernel).__name__
     terms: Size = 0
-    if isinstance(kernel, Product):
+    if isinstance(kernel, Gemm):
         terms = kernel.right.shape[-2] * kernel.tile.arithmetic.group
         bits, dtype = kernel.tile.arithmetic.bits, kernel.right.dtype
         name += f" {bits}-bit" if bits else "" if dtype == FLOAT32 else f" {dtype.name}"
-    elif isinstance(kernel, Correlation):
+    elif isinstance(kernel, ConvBackwardWeights):
         terms = product(kernel.gradient.shape[1:-1]) // shape[0]
     elif isinstance(kernel, Winograd):
         terms = 9 * kernel.source.shape[-1]
-    elif isinstance(kernel, Window) and kernel.weights is not None:
+    elif isinstance(kernel, DepthwiseWindow) and kernel.weights is not None:
         terms = kernel.weights.shape[0]
     operations = 2 * terms * product(shape)
     if isinstance(kernel, BlockedAttention):
@@ -47,14 +47,14 @@ def work_of(kernel: Kernel, step: Step) -> Work:
         (product(shape) if each in tables else each.count) * each.dtype.itemsize for each in set(step.buffers)
     )
     nodes = tuple(origin for origin in step.origins if not origin.startswith(("Constant", "initializer")))
-    return Work(name, shape, nodes, operations, traffic)
+    return StepInfo(name, shape, nodes, operations, traffic)
 
 
 def peak_operations(target: Target) -> float:
     """Float32 operations a second on one core: the register tile on data that stays in the nearest cache."""
-    tile, depth, taps = choose_tile(target, Arithmetic.plain(FLOAT32), 1 << 10), 256, 1 << 13
+    tile, depth, taps = choose_tile(target, GemmTypes.plain(FLOAT32), 1 << 10), 256, 1 << 13
     call = jit.function(
-        jit.address(jit.load(tile_function(replace(tile, panel_step=None), tile.width, target), target)), 12
+        jit.address(jit.load(emit_microkernel(replace(tile, panel_step=None), tile.width, target), target)), 12
     )
     numbers, results = np.zeros(depth + tile.width, np.float32), np.zeros(tile.rows * tile.width, np.float32)
     rows, start = np.full(tile.rows, numbers.ctypes.data, np.int64), numbers.ctypes.data

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ferrule.backends.device import Work
+from ferrule.backends.device import StepInfo
 from ferrule.ir import Array, DType, Size
-from ferrule.lower.formula import Site
+from ferrule.lower.formula import ErrorSite
 
 
 @dataclass
@@ -22,8 +22,8 @@ class StepTable:
     constants: list[Array] = field(default_factory=list)
     # For each kernel's record: its position, and the cost of a unit and its scratch bytes as sizes.
     launches: list[tuple[int, int, int]] = field(default_factory=list)
-    sites: dict[int, list[Site]] = field(default_factory=dict)
-    work: list[Work] = field(default_factory=list)
+    sites: dict[int, list[ErrorSite]] = field(default_factory=dict)
+    work: list[StepInfo] = field(default_factory=list)
     temporaries: list[int] = field(default_factory=list)
     events: list[tuple[bool, int]] = field(default_factory=list)
     outputs: list[tuple[tuple[int, ...], DType]] = field(default_factory=list)

@@ -7,7 +7,7 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from ferrule.backends.cpu.codegen import Generator, Launch
-from ferrule.backends.cpu.profile import work_of
+from ferrule.backends.cpu.profile import step_info
 from ferrule.backends.cpu.table import StepTable
 from ferrule.ir import Size
 from ferrule.llvm.target import Target
@@ -96,7 +96,7 @@ def write_table(plan: Plan, target: Target) -> StepTable:
             continue
         if isinstance(action, Kernel):
             writer.launch(generator.launch(action))
-            writer.table.work.append(work_of(action, step))
+            writer.table.work.append(step_info(action, step))
         else:
             loop = here
             writer.put(0, action.trips, len(action.cursors), 0, 0)

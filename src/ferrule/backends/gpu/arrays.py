@@ -13,7 +13,7 @@ from ferrule.backends.gpu.emitter import REPORT
 from ferrule.errors import DivisionError, IndexRangeError
 from ferrule.ir import Array, DType
 from ferrule.ir.sizes import fixed
-from ferrule.lower.formula import Site
+from ferrule.lower.formula import ErrorSite
 from ferrule.ops.indexing import index_error
 
 REPORT_BYTES = fixed(REPORT.buffer.count) * REPORT.dtype.itemsize
@@ -22,7 +22,7 @@ REPORT_BYTES = fixed(REPORT.buffer.count) * REPORT.dtype.itemsize
 class Reports:
     """Where the launches of one run say that they met a bad value."""
 
-    def __init__(self, driver: Driver, sites: Sequence[Sequence[Site]]) -> None:
+    def __init__(self, driver: Driver, sites: Sequence[Sequence[ErrorSite]]) -> None:
         self.driver, self.sites = driver, sites
         self.words = np.zeros((len(sites), fixed(REPORT.buffer.count)), REPORT.dtype)
         self.memory, self.is_read = driver.upload(self.words), False

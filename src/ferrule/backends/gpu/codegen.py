@@ -8,32 +8,34 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from ferrule.backends.cpu.kernels import ordered
-from ferrule.backends.cpu.kernels.reduce import Reduction, RowWise
+from ferrule.backends.cpu.kernels.reduce import Reduction, RowNormalize
 from ferrule.backends.gpu.builder import BUILT_IN, GpuBuilder
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.backends.gpu.kernels import attention, elementwise, product, reduce, window
+from ferrule.backends.gpu.kernels import attention, elementwise, reduce
+from ferrule.backends.gpu.kernels import depthwise as window
+from ferrule.backends.gpu.kernels import gemm as product
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.backends.gpu.tuning import Tuning, group_sizes, kernel_key
 from ferrule.ir import DType, Size
 from ferrule.ir.sizes import Expression
-from ferrule.lower.formula import Apply, Formula, Site
-from ferrule.lower.steps import Kernel, Map, Store, with_leaves
+from ferrule.lower.formula import Apply, ErrorSite, Formula
+from ferrule.lower.steps import Kernel, Pointwise, Store, with_leaves
 from ferrule.lower.views import Address, Buffer
 
 Template: TypeAlias = Callable[[Any, GpuEmitter], None]
 
 TEMPLATES: dict[type, Template] = {
-    Map: elementwise.emit_map,
-    product.LocalProduct: product.emit_local_product,
-    product.RegisterProduct: product.emit_register_product,
-    window.Window: window.emit_window,
+    Pointwise: elementwise.emit_pointwise,
+    product.SharedMemoryGemm: product.emit_shared_memory_gemm,
+    product.RegisterGemm: product.emit_register_gemm,
+    window.DepthwiseWindow: window.emit_depthwise_window,
     attention.BlockedAttention: attention.emit_attention,
     Reduction: reduce.emit_reduction,
-    RowWise: reduce.emit_row_wise,
-    ordered.RunningTotal: ordered.emit_running_total,
-    ordered.Ranking: ordered.emit_ranking,
-    elementwise.Merging: elementwise.emit_merging,
+    RowNormalize: reduce.emit_row_normalize,
+    ordered.PrefixScan: ordered.emit_prefix_scan,
+    ordered.TopK: ordered.emit_top_k,
+    elementwise.ScatterKernel: elementwise.emit_scatter,
 }
 
 
@@ -45,7 +47,7 @@ class Launch:
     # Temporaries among the arguments that only this launch uses.
     scratch: list[Buffer]
     limited: list[Size]
-    sites: list[Site]
+    sites: list[ErrorSite]
     key: str
 
 
@@ -77,13 +79,13 @@ class Generator:
         self.printed: dict[Kernel, Launch] = {}
 
     def launch(self, kernel: Kernel) -> Launch:
-        stand_ins: dict[Address | Site, Any] = {}
-        sites: list[Site] = []
+        stand_ins: dict[Address | ErrorSite, Any] = {}
+        sites: list[ErrorSite] = []
 
-        def stand_in(leaf: Address | Site) -> Any:
+        def stand_in(leaf: Address | ErrorSite) -> Any:
             if leaf not in stand_ins:
-                if isinstance(leaf, Site):
-                    stand_ins[leaf] = Site("", len(sites))
+                if isinstance(leaf, ErrorSite):
+                    stand_ins[leaf] = ErrorSite("", len(sites))
                     sites.append(leaf)
                 else:
                     stand_ins[leaf] = _placeholder(len(stand_ins), leaf.dtype)
@@ -110,6 +112,14 @@ class Generator:
             view = kernel.store.view
             key = kernel_key(type(kernel).__name__, [view.dtype], getattr(kernel, "source", view).shape)
             (group,) = self.tuning.choose(key, groups)
-        k = GpuEmitter(self.builder(self.target), self.target, group)
-        self.templates[type(kernel)](kernel if self.target.has_float64 else _without_float64(kernel), k)
-        return Launch(Code(k.f.text(), k.f.group), k.groups, k.parameters, k.scratches, list(k.limited), [], key)
+        emitter = GpuEmitter(self.builder(self.target), self.target, group)
+        self.templates[type(kernel)](kernel if self.target.has_float64 else _without_float64(kernel), emitter)
+        return Launch(
+            Code(emitter.f.text(), emitter.f.group),
+            emitter.groups,
+            emitter.parameters,
+            emitter.scratches,
+            list(emitter.limited),
+            [],
+            key,
+        )

@@ -8,35 +8,35 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.quantized import integer_product, quantized_product
-from ferrule.backends.cpu.requantize import requantize_in_one_step
-from ferrule.backends.cpu.scalar import NATIVE_TYPES
-from ferrule.backends.device import DeviceArray, OwnMemory
+from ferrule.backends.device import Accelerator, DeviceArray
 from ferrule.backends.gpu.arrays import GpuArray
 from ferrule.backends.gpu.codegen import TEMPLATES, Generator
 from ferrule.backends.gpu.driver import Driver, GroupTooLarge
-from ferrule.backends.gpu.executable import GpuExecutable, Machine
-from ferrule.backends.gpu.rules import RULES
+from ferrule.backends.gpu.executable import GpuContext, GpuExecutable
+from ferrule.backends.gpu.rules.table import RULES
 from ferrule.backends.gpu.table import LaunchTable, write_table
 from ferrule.backends.gpu.tuning import Tuning, usual_results
 from ferrule.cache import digest
+from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Graph, Node
 from ferrule.ir.types import FLOAT64
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding, is_dequantized
+from ferrule.passes.integer_gemm import integer_product, quantized_product
+from ferrule.passes.requantize import requantize_in_one_step
 from ferrule.rewrite import rewrite
 
 
-class Gpu(OwnMemory):
+class Gpu(Accelerator):
     """A device may add kernels of its own to `rules` and `templates`."""
 
     def __init__(self, driver: Driver, half: bool) -> None:
         self.driver, self.half, self.target = driver, half, driver.target
         self.rounds_each_op = False
         self.rules, self.templates = dict(RULES), dict(TEMPLATES)
-        self.machine = Machine(driver, os.environ.get("FERRULE_GUARD") == "1")
+        self.machine = GpuContext(driver, os.environ.get("FERRULE_GUARD") == "1")
         self.tuning = Tuning(usual_results().get(driver.name, {}))
         self.identity = repr((driver.name, self.target, half, digest(repr(sorted(self.tuning.chosen.items())))))
 

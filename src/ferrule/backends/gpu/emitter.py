@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Emitter, Row, Writer
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator
 from ferrule.backends.gpu.builder import GpuBuilder
 from ferrule.backends.gpu.target import GpuTarget
+from ferrule.codegen import scalar
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import Expression, ceil_divide, product
 from ferrule.ir.types import INT32, INT64
 from ferrule.llvm.builder import Index, Pointer, Value
-from ferrule.lower.formula import Formula, Site
+from ferrule.lower.formula import ErrorSite, Formula
 from ferrule.lower.steps import Store
 from ferrule.lower.views import Address, Buffer
 
@@ -94,7 +94,7 @@ class GpuEmitter(Emitter):
             position[moving[0]] = index
         return position
 
-    def fail(self, bad: Value, site: Site, value: Value, extent: Index) -> None:
+    def fail(self, bad: Value, site: ErrorSite, value: Value, extent: Index) -> None:
         """Later kernels still run, on whatever is in memory. That is safe, since each checks its own indices."""
         f, report = self.f, self.pointer(REPORT)
         with f.when(stop := f.any(bad), rarely=True), f.when(f.claim(report.of(INT32))):
@@ -105,13 +105,13 @@ class GpuEmitter(Emitter):
         f.finish(1, stop)
 
     def element(self, formula: Formula, position: Sequence[Index]) -> Value:
-        return Row(self, formula, position[:-1]).compute(position[-1], 1)
+        return RowEvaluator(self, formula, position[:-1]).compute(position[-1], 1)
 
     def write(self, store: Store, position: Sequence[Index], own: Value | None = None) -> None:
         """Finish one element."""
         if not position:
             store, position = Store(store.epilogue.broadcast((1,)), store.view.broadcast((1,))), [0]
-        Writer(self, store, position[:-1]).write(position[-1], 1, own)
+        EpilogueWriter(self, store, position[:-1]).write(position[-1], 1, own)
 
     def widened(self, place: Pointer, dtype: DType, lanes: int = 1) -> Value:
         """Stored elements of type `dtype`, as registers hold them."""

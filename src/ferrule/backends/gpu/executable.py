@@ -34,7 +34,7 @@ class _Weight:
     memory: Memory
 
 
-class Machine:
+class GpuContext:
     """What the executables of one program share. Runs follow each other in one queue, so one arena serves all."""
 
     def __init__(self, driver: Driver, guarded: bool) -> None:
@@ -63,7 +63,7 @@ class Machine:
 
 
 class GpuExecutable:
-    def __init__(self, table: LaunchTable, machine: Machine) -> None:
+    def __init__(self, table: LaunchTable, machine: GpuContext) -> None:
         self.table, self.machine = table, machine
         codes = list(dict.fromkeys(entry.code for entry in table.entries()))
         self.functions = dict(zip(codes, machine.driver.load(codes), strict=True))

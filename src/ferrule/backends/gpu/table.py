@@ -9,16 +9,16 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from ferrule.backends.cpu.profile import work_of
-from ferrule.backends.device import Work
+from ferrule.backends.cpu.profile import step_info
+from ferrule.backends.device import StepInfo
 from ferrule.backends.gpu.codegen import Generator, Launch
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import REPORT
 from ferrule.backends.gpu.kernels.attention import BlockedAttention
-from ferrule.backends.gpu.kernels.product import Product
+from ferrule.backends.gpu.kernels.gemm import Gemm
 from ferrule.ir import Array, DType, Shape, Size
 from ferrule.ir.sizes import product
-from ferrule.lower.formula import Site
+from ferrule.lower.formula import ErrorSite
 from ferrule.lower.memory import lifetimes
 from ferrule.lower.steps import Kernel, Plan, Repeat, Step
 from ferrule.lower.views import Address, Buffer
@@ -40,7 +40,7 @@ class Entry:
     code: Code
     groups: Size
     arguments: tuple[Place | Size, ...]
-    work: Work
+    work: StepInfo
     key: str
 
 
@@ -63,7 +63,7 @@ class LaunchTable:
     temporaries: list[Size] = field(default_factory=list)
     events: list[tuple[bool, int]] = field(default_factory=list)
     # For each launch that can fail, in order.
-    reports: list[list[Site]] = field(default_factory=list)
+    reports: list[list[ErrorSite]] = field(default_factory=list)
     limited: set[Size] = field(default_factory=set)
 
     def entries(self) -> list[Entry]:
@@ -99,7 +99,7 @@ class _Writer:
             self.table.constants.append(as_strided(first.view(np.uint8), (high - low,), (1,)))
         return Place("constant", self.spans[low, high], offset + (array.ctypes.data - low))
 
-    def entry(self, launch: Launch, work: Work) -> Entry:
+    def entry(self, launch: Launch, work: StepInfo) -> Entry:
         arguments = tuple(self.place(each) if isinstance(each, Address) else each for each in launch.arguments)
         if REPORT in launch.arguments:
             self.table.reports.append(launch.sites)
@@ -111,9 +111,9 @@ class _Writer:
         return Loop(repeat.trips, tuple(cursors), [])
 
 
-def _work(kernel: Kernel, step: Step) -> Work:
-    work, shape = work_of(kernel, step), kernel.store.view.shape
-    if isinstance(kernel, Product):
+def _work(kernel: Kernel, step: Step) -> StepInfo:
+    work, shape = step_info(kernel, step), kernel.store.view.shape
+    if isinstance(kernel, Gemm):
         return replace(work, operations=2 * kernel.terms * product(shape))
     if isinstance(kernel, BlockedAttention):
         length, depth = kernel.keys.shape[-2:]

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from ferrule.backends.gpu.kernels.product import Tile
+from ferrule.backends.gpu.kernels.gemm import Tile
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.cache import cache_folder
 from ferrule.errors import UnsupportedError

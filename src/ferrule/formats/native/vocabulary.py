@@ -31,7 +31,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.derivatives", "ConvWeightGradient PoolWinners StopGradient Unpool"),
     **_rows("ops.elementwise", "Bitcast Cast Elementwise RelaxedCast"),
     **_rows("ops.indexing", "Gather Scatter"),
-    **_rows("ops.layers", "Attention Gelu LogSoftmax Normalize Softmax"),
+    **_rows("ops.layers", "Attention Gelu LogSoftmax MaskedAttention Normalize Softmax"),
     **_rows("ops.movement", "Broadcast Concat Reshape Slice Transpose"),
     **_rows("ops.opaque", "Deferred Host If ImpureHost Loop"),
     **_rows("ops.placement", "ConcatAt Reorg Requantize"),
@@ -46,7 +46,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.windows", "Conv ConvTranspose Pool"),
     **_rows("formats.native.records", "Partial=bound_function Range=number_range"),
     **_rows("formats.onnx.forest", "Forest"),
-    **_rows("formats.onnx.hosting", "HostCall=_Call"),
+    **_rows("ops.host_ops", "HostCall=_Call"),
     **_rows("formats.onnx.importer", "ForeignNode=Application OnnxContext=Context"),
     **_rows(
         "formats.onnx.records",

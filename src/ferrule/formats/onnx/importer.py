@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.errors import FerruleError, LimitError, ModelError, RunError, ShapeError
-from ferrule.formats.onnx.promises import promised_type
 from ferrule.formats.onnx.records import FunctionRecord, Functions, GraphRecord, NodeRecord, Reference
 from ferrule.formats.onnx.registry import find_entry
+from ferrule.formats.onnx.result_types import promised_type
 from ferrule.formats.onnx.schemas import function_body
 from ferrule.ir import Node, OpaqueType, Output, Parameter, Undecided
 from ferrule.ir.node import originating

@@ -10,9 +10,9 @@ from ferrule.errors import LimitError, ModelError
 from ferrule.formats.onnx import entries as entries
 from ferrule.formats.onnx.element_types import NAMES
 from ferrule.formats.onnx.importer import Context, build_nodes, constants
+from ferrule.formats.onnx.precheck import survey
 from ferrule.formats.onnx.reader import read_model
 from ferrule.formats.onnx.records import Declared, ModelRecord
-from ferrule.formats.onnx.survey import survey
 from ferrule.ir import Array, Graph, OpaqueType, Output, Parameter, PartialShape, TensorType, Type
 from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import open_type, type_of

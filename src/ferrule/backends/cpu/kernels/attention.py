@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.emitter import Emitter, Writer
-from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles, choose_tile
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, choose_tile
 from ferrule.ir.sizes import ceil_divide
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm import maths
@@ -40,57 +40,64 @@ class BlockedAttention(Kernel):
     scale: float
     # Whether a mask below `HIDING` replaces its score.
     selects: bool
-    tile: Tile
+    tile: MicroTile
 
 
 def masked(score: Value, bias: Value, selects: bool) -> Value:
     return score.f.select(bias < HIDING, bias, score + bias) if selects else score + bias
 
 
-def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
-    f, tile, mask = k.f, kernel.tile, kernel.mask
+def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
+    f, tile, mask = emitter.f, kernel.tile, kernel.mask
     lanes, span = tile.lanes, tile.width
     *batch, queries, width = kernel.store.view.shape
     keys, depth = kernel.keys.shape[-2:]
     assert isinstance(width, int) and isinstance(depth, int)
-    mixing = replace(choose_tile(k.target, tile.arithmetic, width), row_step=span, panel_step=None)
+    mixing = replace(choose_tile(emitter.target, tile.arithmetic, width), row_step=span, panel_step=None)
     pitch, most = ceil_divide(width, mixing.width) * mixing.width, BLOCK_KEYS // tile.rows * tile.rows
     # The last panel of queries is filled up with copies of the last query, whose results are not stored.
     mixed_rows = queries if isinstance(queries, int) and queries < span else span
 
-    panel, scores = k.scratch(FLOAT32, depth * span), k.scratch(FLOAT32, most * span)
-    key_rows, score_rows = k.scratch(INT64, tile.rows), k.scratch(INT64, span)
-    totals = k.scratch(FLOAT32, span * pitch)
-    factors = k.scratch(FLOAT32, span)
-    key_split = RowSplit(k, k.size(keys) if isinstance(keys, int) else f.greatest(k.size(keys), 1), tile)
-    query_split = RowSplit(k, mixed_rows, mixing)
-    scoring_tiles, mixing_tiles = Tiles(k, tile, key_split.heights), Tiles(k, mixing, query_split.heights, width)
+    panel, scores = emitter.scratch(FLOAT32, depth * span), emitter.scratch(FLOAT32, most * span)
+    key_rows, score_rows = emitter.scratch(INT64, tile.rows), emitter.scratch(INT64, span)
+    totals = emitter.scratch(FLOAT32, span * pitch)
+    factors = emitter.scratch(FLOAT32, span)
+    key_split = RowSplit(
+        emitter, emitter.size(keys) if isinstance(keys, int) else f.greatest(emitter.size(keys), 1), tile
+    )
+    query_split = RowSplit(emitter, mixed_rows, mixing)
+    scoring_tiles, mixing_tiles = (
+        MicroKernelTable(emitter, tile, key_split.heights),
+        MicroKernelTable(emitter, mixing, query_split.heights, width),
+    )
     blocks = ceil_divide(keys, most)
     with f.loop(0, span) as query:
         score_rows[query] = (scores + query).address()
 
     cost = (keys * (depth + width + 24) * tile.vectors) // 2 + depth * span
-    with k.each_unit((*batch, ceil_divide(queries, span)), cost) as (*position, number):
+    with emitter.each_unit((*batch, ceil_divide(queries, span)), cost) as (*position, number):
         first = number * span
-        count = f.least(span, k.size(queries) - first)
+        count = f.least(span, emitter.size(queries) - first)
         with f.loop(0, span, lanes) as start:
-            rows = [k.at(kernel.queries, [*position, first + f.least(start + i, count - 1)]) for i in range(lanes)]
+            rows = [
+                emitter.at(kernel.queries, [*position, first + f.least(start + i, count - 1)]) for i in range(lanes)
+            ]
             with f.loop(0, depth) as index:
-                column = k.offset([index], kernel.queries.strides[-1:])
+                column = emitter.offset([index], kernel.queries.strides[-1:])
                 panel[index * span + start] = f.vector([row[column] for row in rows]) * kernel.scale
-        with f.when(f.value(k.size(keys)).equals(0)), f.loop(0, mixed_rows * pitch, lanes) as index:
+        with f.when(f.value(emitter.size(keys)).equals(0)), f.loop(0, mixed_rows * pitch, lanes) as index:
             totals[index] = f.constant(0, FLOAT32, lanes)
         # Starting from the lowest number and not from minus infinity lets a block be masked out whole.
         tops = [f.variable(f.constant(np.finfo(np.float32).min, FLOAT32, lanes)) for _ in range(tile.vectors)]
         sums = [f.variable(f.constant(0, FLOAT32, lanes)) for _ in range(tile.vectors)]
 
-        with f.loop(0, k.size(blocks)) as block:
-            first_tile, end_tile = (n * key_split.count // k.size(blocks) for n in (block, block + 1))
+        with f.loop(0, emitter.size(blocks)) as block:
+            first_tile, end_tile = (n * key_split.count // emitter.size(blocks) for n in (block, block + 1))
             top, bottom = key_split.start(first_tile), key_split.start(end_tile)
             with f.loop(first_tile, end_tile) as index:
                 row = key_split.start(index)
                 for offset in range(tile.rows):
-                    key_rows[offset] = k.at(kernel.keys, [*position, row + offset]).address()
+                    key_rows[offset] = emitter.at(kernel.keys, [*position, row + offset]).address()
                 scoring_tiles.multiply(
                     key_split.height(index), key_rows, depth, panel, scores + (row - top) * span, span
                 )
@@ -101,7 +108,7 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
                     place = scores + ((key - top) * span + j * lanes)
                     score = place.load(lanes)
                     if mask is not None:
-                        bias = k.at(mask, [*position, key, first + j * lanes]).load(
+                        bias = emitter.at(mask, [*position, key, first + j * lanes]).load(
                             1 if mask.strides[-1] == 0 else lanes
                         )
                         place.store(score := masked(score, bias, kernel.selects))
@@ -129,20 +136,20 @@ def emit_attention(kernel: BlockedAttention, k: Emitter) -> None:
                         height,
                         score_rows + row,
                         bottom - top,
-                        k.at(kernel.values, [*position, top]) + part * mixing.width,
+                        emitter.at(kernel.values, [*position, top]) + part * mixing.width,
                         totals + (row * pitch + part * mixing.width),
                         pitch,
                         number=part,
                         adds=block,
-                        panel_step=k.size(kernel.values.strides[-2]),
+                        panel_step=emitter.size(kernel.values.strides[-2]),
                     )
 
         for j, total in enumerate(sums):
-            factors[j * lanes] = f.select(f.value(k.size(keys)) > 0, 1 / total.value, 0)
+            factors[j * lanes] = f.select(f.value(emitter.size(keys)) > 0, 1 / total.value, 0)
         with f.loop(0, count) as query:
-            writer, factor = Writer(k, kernel.store, [*position, first + query]), factors[query]
+            writer, factor = EpilogueWriter(emitter, kernel.store, [*position, first + query]), factors[query]
 
             def finish(column: Any, n: int) -> None:
                 writer.write(column, n, (totals + (query * pitch + column)).load(n) * factor)
 
-            k.each_vector(width, lanes, finish)
+            emitter.each_vector(width, lanes, finish)

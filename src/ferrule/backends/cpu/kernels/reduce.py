@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Emitter, Row, Writer, formula_cost, regroup
-from ferrule.backends.cpu.kernels.product import each_width
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator, formula_cost, regroup
+from ferrule.backends.cpu.kernels.gemm.driver import each_width
+from ferrule.codegen import scalar
 from ferrule.ir import DType
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.llvm import maths
@@ -35,7 +35,7 @@ class Reduction(Kernel):
 
 
 @dataclass(frozen=True)
-class RowWise(Kernel):
+class RowNormalize(Kernel):
     """Softmax ("softmax"), layer norm ("center") or RMS norm ("scale") along the last axis."""
 
     source: Formula
@@ -53,9 +53,9 @@ def across_lanes(combine: str, value: Value) -> Value:
     return total
 
 
-def fold_row(k: Emitter, combine: str, dtype: DType, count: Any, term: Callable[[Any, int], Value]) -> Value:
+def fold_row(emitter: Emitter, combine: str, dtype: DType, count: Any, term: Callable[[Any, int], Value]) -> Value:
     """Combine `term(start, width)` over a row."""
-    f, lanes = k.f, k.target.lanes(dtype.itemsize)
+    f, lanes = emitter.f, emitter.target.lanes(dtype.itemsize)
     nothing, step = f.constant(neutral(combine, dtype), dtype, lanes), lanes * PARALLEL_SUMS
     total, rest, whole = (
         f.variable(nothing),
@@ -75,39 +75,43 @@ def fold_row(k: Emitter, combine: str, dtype: DType, count: Any, term: Callable[
         value, sum = term(whole + start, width), total if width == lanes else rest
         sum.value = scalar.compute(combine, sum.value, value if width == lanes else across_lanes(combine, value))
 
-    k.each_vector(count - whole, lanes, leftover)
+    emitter.each_vector(count - whole, lanes, leftover)
     return scalar.compute(combine, across_lanes(combine, total.value), rest.value)
 
 
-def emit_reduction(kernel: Reduction, k: Emitter) -> None:
-    f, source, dtype = k.f, kernel.source, kernel.source.dtype
+def emit_reduction(kernel: Reduction, emitter: Emitter) -> None:
+    f, source, dtype = emitter.f, kernel.source, kernel.source.dtype
     rank = len(kernel.store.view.shape)
     kept_part = source.with_strides(source.shape[:rank], (load.strides[:rank] for load in source.loads))
     (kept,), store, (kept_part,) = regroup([rank], kernel.store, kept_part)
     reduced, reduced_strides = coalesced(source.shape[rank:], [load.strides[rank:] for load in source.loads])
     strides = [load.strides + more for load, more in zip(kept_part.loads, reduced_strides, strict=True)]
     source = source.with_strides((*kept, *reduced), strides)
-    combine, lanes = "add" if kernel.combine == "mean" else kernel.combine, k.target.lanes(dtype.itemsize)
+    combine, lanes = "add" if kernel.combine == "mean" else kernel.combine, emitter.target.lanes(dtype.itemsize)
     count = product(reduced)
 
     def finished(total: Value) -> Value:
-        return total / f.value(k.size(count)).to(dtype) if kernel.combine == "mean" else total
+        return total / f.value(emitter.size(count)).to(dtype) if kernel.combine == "mean" else total
 
     if kernel.reduced_innermost:
-        with k.each_unit(kept, formula_cost(source) * ceil_divide(count, lanes) + 10) as position:
+        with emitter.each_unit(kept, formula_cost(source) * ceil_divide(count, lanes) + 10) as position:
             total = f.variable(f.constant(neutral(combine, dtype), dtype))
             with ExitStack() as loops:
-                row = Row(k, source, [*position, *(loops.enter_context(f.loop(0, k.size(n))) for n in reduced[:-1])])
-                total.value = scalar.compute(
-                    combine, total.value, fold_row(k, combine, dtype, k.size(reduced[-1]), row.compute)
+                row = RowEvaluator(
+                    emitter,
+                    source,
+                    [*position, *(loops.enter_context(f.loop(0, emitter.size(n))) for n in reduced[:-1])],
                 )
-            Writer(k, store, position[:-1]).write(position[-1], 1, finished(total.value))
+                total.value = scalar.compute(
+                    combine, total.value, fold_row(emitter, combine, dtype, emitter.size(reduced[-1]), row.compute)
+                )
+            EpilogueWriter(emitter, store, position[:-1]).write(position[-1], 1, finished(total.value))
         return
 
     rank, span = len(kept), lanes * PARALLEL_SUMS
     source = source.transposed([*range(rank - 1), *range(rank, rank + len(reduced)), rank - 1])
     grid = (*kept[:-1], ceil_divide(kept[-1], span))
-    with k.each_unit(grid, formula_cost(source) * count * PARALLEL_SUMS + 10) as (*position, chunk):
+    with emitter.each_unit(grid, formula_cost(source) * count * PARALLEL_SUMS + 10) as (*position, chunk):
 
         def reduce_columns(pieces: list[tuple[Any, int]]) -> None:
             def empty() -> list[Any]:
@@ -115,16 +119,16 @@ def emit_reduction(kernel: Reduction, k: Emitter) -> None:
 
             totals = empty()
             with ExitStack() as loops:
-                outer = [loops.enter_context(f.loop(0, k.size(size))) for size in reduced[:-1]]
-                block = loops.enter_context(f.loop(0, k.size(reduced[-1]), BLOCK))
+                outer = [loops.enter_context(f.loop(0, emitter.size(size))) for size in reduced[:-1]]
+                block = loops.enter_context(f.loop(0, emitter.size(reduced[-1]), BLOCK))
                 parts = empty()
-                with f.loop(block, f.least(block + BLOCK, k.size(reduced[-1]))) as index:
-                    row = Row(k, source, [*position, *outer, index])
+                with f.loop(block, f.least(block + BLOCK, emitter.size(reduced[-1]))) as index:
+                    row = RowEvaluator(emitter, source, [*position, *outer, index])
                     for part, piece in zip(parts, pieces, strict=True):
                         part.value = scalar.compute(combine, part.value, row.compute(*piece))
                 for total, part in zip(totals, parts, strict=True):
                     total.value = scalar.compute(combine, total.value, part.value)
-            writer = Writer(k, store, position)
+            writer = EpilogueWriter(emitter, store, position)
             for total, piece in zip(totals, pieces, strict=True):
                 writer.write(*piece, finished(total.value))
 
@@ -132,34 +136,34 @@ def emit_reduction(kernel: Reduction, k: Emitter) -> None:
             if isinstance(width, int):
                 reduce_columns([(chunk * span + i, min(lanes, width - i)) for i in range(0, width, lanes)])
             else:
-                k.each_vector(width, lanes, lambda start, n: reduce_columns([(chunk * span + start, n)]))
+                emitter.each_vector(width, lanes, lambda start, n: reduce_columns([(chunk * span + start, n)]))
 
-        each_width(k, chunk, span, kept[-1], reduce_chunk)
+        each_width(emitter, chunk, span, kept[-1], reduce_chunk)
 
 
-def emit_row_wise(kernel: RowWise, k: Emitter) -> None:
-    f, dtype = k.f, kernel.source.dtype
+def emit_row_normalize(kernel: RowNormalize, emitter: Emitter) -> None:
+    f, dtype = emitter.f, kernel.source.dtype
     (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
-    lanes, count = k.target.lanes(dtype.itemsize), k.size(width)
-    kept = k.scratch(dtype, width)
+    lanes, count = emitter.target.lanes(dtype.itemsize), emitter.size(width)
+    kept = emitter.scratch(dtype, width)
     work = formula_cost(source) + formula_cost(store.epilogue) + (12 if kernel.kind == "softmax" else 3)
-    with k.each_unit(rows, work * ceil_divide(width, lanes) + 40) as position:
-        row = Row(k, source, position)
+    with emitter.each_unit(rows, work * ceil_divide(width, lanes) + 40) as position:
+        row = RowEvaluator(emitter, source, position)
 
         def keep(start: Any, value: Value) -> Value:
             kept[start] = value
             return value
 
         def mean(term: Callable[[Any, int], Value]) -> Value:
-            return fold_row(k, "add", dtype, count, term) / f.value(count).to(dtype)
+            return fold_row(emitter, "add", dtype, count, term) / f.value(count).to(dtype)
 
         def squared(value: Value) -> Value:
             return value * value
 
         if kernel.kind == "softmax":
-            top = fold_row(k, "maximum", dtype, count, lambda i, n: keep(i, row.compute(i, n)))
+            top = fold_row(emitter, "maximum", dtype, count, lambda i, n: keep(i, row.compute(i, n)))
             total = fold_row(
-                k, "add", dtype, count, lambda i, n: keep(i, maths.exp_of_negative((kept + i).load(n) - top))
+                emitter, "add", dtype, count, lambda i, n: keep(i, maths.exp_of_negative((kept + i).load(n) - top))
             )
             factor = 1 / total
         else:
@@ -169,5 +173,5 @@ def emit_row_wise(kernel: RowWise, k: Emitter) -> None:
             else:
                 spread = mean(lambda i, n: squared(keep(i, row.compute(i, n))))
             factor = 1 / f.intrinsic("sqrt", spread + kernel.epsilon)
-        writer = Writer(k, store, position)
-        k.each_vector(count, lanes, lambda i, n: writer.write(i, n, (kept + i).load(n) * factor))
+        writer = EpilogueWriter(emitter, store, position)
+        emitter.each_vector(count, lanes, lambda i, n: writer.write(i, n, (kept + i).load(n) * factor))

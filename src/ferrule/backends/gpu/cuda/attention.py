@@ -9,10 +9,10 @@ from functools import reduce
 from typing import Any
 
 from ferrule.backends.cpu.kernels.attention import masked
-from ferrule.backends.cpu.scalar import UINT32
 from ferrule.backends.gpu.cuda.warps import CHUNK, LANES, SIDE, SharedTile, Sums, Warps, results_bytes
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.backends.gpu.kernels.attention import BlockedAttention
+from ferrule.codegen.scalar import UINT32
 from ferrule.ir.sizes import ceil_divide, fixed
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm.builder import Value
@@ -30,12 +30,17 @@ class TensorAttention(BlockedAttention):
 
 def _fill(warps: Warps, tile: SharedTile, view: View, batch: list[Any], first: Any) -> None:
     """With the rows from `first` on, and zeros past the end of either axis."""
-    k = warps.k
+    emitter = warps.emitter
     for row, chunk, is_mine in warps.shares(tile):
-        with k.f.when(is_mine):
+        with emitter.f.when(is_mine):
             number, column = row.to(INT64) + first, chunk.to(INT64) * CHUNK
-            is_there = (number < k.size(view.shape[-2])) & (column < fixed(view.shape[-1]))
-            warps.copy(tile.place(row, chunk), k.at(view, batch), number * k.size(view.strides[-2]) + column, is_there)
+            is_there = (number < emitter.size(view.shape[-2])) & (column < fixed(view.shape[-1]))
+            warps.copy(
+                tile.place(row, chunk),
+                emitter.at(view, batch),
+                number * emitter.size(view.strides[-2]) + column,
+                is_there,
+            )
 
 
 def _exp(x: Value) -> Value:
@@ -43,13 +48,13 @@ def _exp(x: Value) -> Value:
     return x.f.call("llvm.nvvm.ex2.approx.ftz.f32", (FLOAT32, 1), x * math.log2(math.e))
 
 
-def emit_tensor_attention(kernel: TensorAttention, k: GpuEmitter) -> None:
-    f, (*outer, count, _) = k.f, kernel.store.view.shape
+def emit_tensor_attention(kernel: TensorAttention, emitter: GpuEmitter) -> None:
+    f, (*outer, count, _) = emitter.f, kernel.store.view.shape
     depth, width = (math.ceil(fixed(view.shape[-1]) / SIDE) * SIDE for view in (kernel.keys, kernel.values))
-    length, span = k.size(kernel.keys.shape[-2]), 64 if depth + width <= 128 else 32
-    *batch, block = k.each_group((*outer, ceil_divide(count, WARPS * SIDE)), WARPS * LANES)
+    length, span = emitter.size(kernel.keys.shape[-2]), 64 if depth + width <= 128 else 32
+    *batch, block = emitter.each_group((*outer, ceil_divide(count, WARPS * SIDE)), WARPS * LANES)
     queries, stage_bytes = SharedTile(0, WARPS * SIDE, depth), 2 * span * (depth + width)
-    warps = Warps(k, kernel.queries.dtype, max(queries.end + 2 * stage_bytes, results_bytes(WARPS, width)))
+    warps = Warps(emitter, kernel.queries.dtype, max(queries.end + 2 * stage_bytes, results_bytes(WARPS, width)))
     top, lane = block * queries.rows + warps.warp.to(INT64) * SIDE, warps.lane.to(INT64)
 
     def tiles(first: Any) -> tuple[SharedTile, SharedTile]:
@@ -72,8 +77,10 @@ def emit_tensor_attention(kernel: TensorAttention, k: GpuEmitter) -> None:
     def score(dot: Value, half: int, key: Value) -> Value:
         result = dot * kernel.scale
         if kernel.mask is not None:
-            query = f.least(top + lane // 4 + 8 * half, k.size(count) - 1)
-            bias = k.widened(k.at(kernel.mask, [*batch, query, f.least(key, length - 1)]), kernel.mask.dtype)
+            query = f.least(top + lane // 4 + 8 * half, emitter.size(count) - 1)
+            bias = emitter.widened(
+                emitter.at(kernel.mask, [*batch, query, f.least(key, length - 1)]), kernel.mask.dtype
+            )
             result = masked(result, bias, kernel.selects)
         return result if kernel.keys.shape[-2] % span == 0 else f.select(key < length, result, -math.inf)
 

@@ -8,8 +8,8 @@ from ferrule.backends.device import compiling
 from ferrule.backends.gpu.cuda.attention import TensorAttention, emit_tensor_attention
 from ferrule.backends.gpu.cuda.card import Card, list_cards
 from ferrule.backends.gpu.cuda.driver import CudaDriver
+from ferrule.backends.gpu.cuda.gemm import TensorCoreGemm, emit_tensor_core_gemm
 from ferrule.backends.gpu.cuda.known_results import verify
-from ferrule.backends.gpu.cuda.product import TensorProduct, emit_tensor_product
 from ferrule.backends.gpu.cuda.ptx import LEAST_CAPABILITY
 from ferrule.backends.gpu.cuda.rules import RULES
 from ferrule.backends.gpu.device import Gpu
@@ -26,7 +26,7 @@ class Unverified(Gpu):
         super().__init__(driver, half)
         self.rounds_each_op = half  # Tensor cores round their operands anyway.
         self.rules.update(RULES)
-        self.templates.update({TensorProduct: emit_tensor_product, TensorAttention: emit_tensor_attention})
+        self.templates.update({TensorCoreGemm: emit_tensor_core_gemm, TensorAttention: emit_tensor_attention})
 
 
 class Cuda(Unverified):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.scalar import NATIVE_TYPES
+from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.errors import FeedError
 from ferrule.ir import DType
 from ferrule.ir.types import BFLOAT16

@@ -5,20 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.convolution import slides_over
-from ferrule.backends.cpu.kernels.product import Slide
-from ferrule.backends.gpu import products
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
+from ferrule.backends.cpu.rules.conv import window_axes
 from ferrule.backends.gpu.cuda.attention import MAX_WIDTH, TensorAttention
-from ferrule.backends.gpu.cuda.product import TensorProduct, tensor_tiles
+from ferrule.backends.gpu.cuda.gemm import TensorCoreGemm, tensor_tiles
 from ferrule.backends.gpu.cuda.ptx import is_turing
 from ferrule.backends.gpu.cuda.warps import CHUNK
-from ferrule.backends.gpu.rules import RULES as SHARED_RULES
+from ferrule.backends.gpu.rules import matmul as products
+from ferrule.backends.gpu.rules.table import RULES as SHARED_RULES
 from ferrule.backends.gpu.tuning import kernel_key
 from ferrule.ir import DType, Node
 from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import BFLOAT16, FLOAT16, FLOAT32
-from ferrule.lower.formula import Checked, Formula, Own
-from ferrule.lower.lowering import Lowering, Rule, constant_view
+from ferrule.lower.formula import BoundsCheck, EpilogueInput, Formula
+from ferrule.lower.lowering import Lowering, LoweringRule, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, inverse, permuted, temporary
 from ferrule.ops.layers import MaskedAttention
@@ -65,16 +65,18 @@ def _in_chunks(lowering: Lowering, formula: Formula, dtype: DType) -> View:
 
 def _rounding(result: View) -> Store:
     """Sums are float32, and are stored in the result's own type even if no epilogue follows."""
-    return Store(Formula(result.shape, (Own(FLOAT32),)).cast(result.dtype), result)
+    return Store(Formula(result.shape, (EpilogueInput(FLOAT32),)).cast(result.dtype), result)
 
 
-def _emit(lowering: Lowering, result: View, batch: int, left: View, slides: tuple[Slide, ...], right: View) -> None:
+def _emit(
+    lowering: Lowering, result: View, batch: int, left: View, slides: tuple[WindowAxis, ...], right: View
+) -> None:
     device, (columns, terms) = lowering.device, right.shape[-2:]
     count, rows = product(result.shape[:batch]), product(result.shape[batch:-1])
     key = kernel_key("TensorConvolution" if slides else "TensorProduct", [left.dtype], (count, rows, terms, columns))
     tile = device.tuning.choose(key, tensor_tiles(device.driver.card.processors, count, rows, columns))
     right = right.broadcast((*result.shape[:batch], columns, terms))
-    lowering.emit(TensorProduct(_rounding(result), batch, left, slides, right, FLOAT32, tile, key))
+    lowering.emit(TensorCoreGemm(_rounding(result), batch, left, slides, right, FLOAT32, tile, key))
 
 
 def lower_matmul(lowering: Lowering, node: Node) -> Formula | None:
@@ -105,7 +107,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula | None:
     flat = lowering.reshaped(Formula.of(weights), (groups, outputs // groups, product(window) * depth))
     result, slides = (
         temporary(value.dtype, permuted(value.shape, order)),
-        tuple(slides_over(op, source, [*map(fixed, window)])),
+        tuple(window_axes(op, source, [*map(fixed, window)])),
     )
     strides = (depth * (groups > 1), source.strides[0], *(0 for _ in slides), 1)
     left = View(source.address, (groups, *result.shape[:-1], depth), strides)
@@ -141,12 +143,12 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
 def lower_normalize(lowering: Lowering, node: Node) -> Formula | None:
     """A group cannot share a row in which an index may fail, so embeddings are looked up by a kernel of their own."""
     source = lowering.formulas[node.sources[0]]
-    if any(isinstance(term, Checked) for term in source.terms):
+    if any(isinstance(term, BoundsCheck) for term in source.terms):
         lowering.formulas[node.sources[0]] = Formula.of(lowering.stored(source, range(len(source.shape))))
     return SHARED_RULES[ops.Normalize](lowering, node)
 
 
-RULES: dict[type, Rule] = {
+RULES: dict[type, LoweringRule] = {
     ops.MatMul: lower_matmul,
     ops.Conv: lower_conv,
     ops.Attention: lower_attention,

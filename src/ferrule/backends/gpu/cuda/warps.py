@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Writer
-from ferrule.backends.cpu.scalar import UINT32
+from ferrule.backends.cpu.emitter import EpilogueWriter
 from ferrule.backends.gpu.cuda.printer import ALIGNMENT, PtxBuilder, aligned
 from ferrule.backends.gpu.cuda.ptx import is_turing
 from ferrule.backends.gpu.emitter import GpuEmitter
+from ferrule.codegen.scalar import UINT32
 from ferrule.ir import DType, Size
 from ferrule.ir.sizes import product
 from ferrule.ir.types import FLOAT16, FLOAT32, INT64
@@ -71,9 +71,9 @@ class SharedTile:
 class Warps:
     """The warps of one group. Numbers of threads and places in shared memory are uint32."""
 
-    def __init__(self, k: GpuEmitter, dtype: DType, shared_bytes: int) -> None:
-        assert isinstance(k.f, PtxBuilder)
-        self.k, self.f, self.dtype = k, k.f, dtype
+    def __init__(self, emitter: GpuEmitter, dtype: DType, shared_bytes: int) -> None:
+        assert isinstance(emitter.f, PtxBuilder)
+        self.emitter, self.f, self.dtype = emitter, emitter.f, dtype
         self.thread = self.f.local_id().to(UINT32)
         self.warp, self.lane = self.thread // LANES, self.thread % LANES
         self.memory = aligned(self.f.local_array(UINT8, shared_bytes))
@@ -162,7 +162,7 @@ class Warps:
 
         They go through shared memory 16 rows at a time, so that lanes write whole rows and the epilogue is one loop.
         """
-        k, f, width = self.k, self.f, len(sums[0]) * CHUNK
+        emitter, f, width = self.emitter, self.f, len(sums[0]) * CHUNK
         rows, columns, pitch = store.view.shape[len(batch) : -1], store.view.shape[-1], width + CHUNK
         lane = self.lane.to(INT64)
         slab = self.memory.of(FLOAT32) + self.warp.to(INT64) * (SIDE * pitch)
@@ -171,12 +171,12 @@ class Warps:
         def write(first: Any, run: int) -> None:
             with f.loop(0, SIDE * width // run, LANES) as step:
                 row, column = (lane + step) // (width // run), (lane + step) % (width // run) * run
-                with f.when((first + row < k.size(product(rows))) & (left + column < k.size(columns))):
-                    writer = Writer(k, store, [*batch, *k.unflatten(first + row, rows)])
+                with f.when((first + row < emitter.size(product(rows))) & (left + column < emitter.size(columns))):
+                    writer = EpilogueWriter(emitter, store, [*batch, *emitter.unflatten(first + row, rows)])
                     writer.write(left + column, run, (slab + (row * pitch + column)).load(run))
 
         self.wait(0)
-        pointers = {address: k.pointer(address) for address in _walked_in_chunks(store)}
+        pointers = {address: emitter.pointer(address) for address in _walked_in_chunks(store)}
         in_chunks = self._are_aligned(list(pointers.values()), columns)
         with f.loop(0, len(sums)) as part:
             for number, blocks in enumerate(sums):
@@ -186,16 +186,16 @@ class Warps:
                         mine[index * CHUNK + 8 * pitch] = f.vector([block[2].value, block[3].value])
             self._meet()
             with f.when(in_chunks):
-                k.loaded.update({address: aligned(pointer) for address, pointer in pointers.items()})
+                emitter.loaded.update({address: aligned(pointer) for address, pointer in pointers.items()})
                 write(top + part * SIDE, CHUNK)
-                k.loaded.update(pointers.items())
+                emitter.loaded.update(pointers.items())
             with f.when(~in_chunks):
                 write(top + part * SIDE, 1)
             self._meet()
 
     def _are_aligned(self, pointers: list[Pointer], columns: Size) -> Value:
         """Known only in the run, since kernels that differ in their addresses share code."""
-        stray = self.f.value(self.k.size(columns)) % CHUNK
+        stray = self.f.value(self.emitter.size(columns)) % CHUNK
         for pointer in pointers:
             stray = stray | pointer.address() % ALIGNMENT
         return stray.equals(0)

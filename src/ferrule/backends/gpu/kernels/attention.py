@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial, reduce
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Writer
+from ferrule.backends.cpu.emitter import EpilogueWriter
 from ferrule.backends.cpu.kernels.attention import masked
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.ir.sizes import ceil_divide, fixed
@@ -48,19 +48,23 @@ def local_bytes(depth: int, width: int) -> int:
     return STAGED * (depth + width) * FLOAT32.itemsize
 
 
-def emit_attention(kernel: BlockedAttention, k: GpuEmitter) -> None:
-    f, lanes, in_vectors = k.f, k.target.lanes(), k.target.is_processor
+def emit_attention(kernel: BlockedAttention, emitter: GpuEmitter) -> None:
+    f, lanes, in_vectors = emitter.f, emitter.target.lanes(), emitter.target.is_processor
     *outer, count, _ = kernel.store.view.shape
-    depth, width, length = fixed(kernel.keys.shape[-1]), fixed(kernel.values.shape[-1]), k.size(kernel.keys.shape[-2])
+    depth, width, length = (
+        fixed(kernel.keys.shape[-1]),
+        fixed(kernel.values.shape[-1]),
+        emitter.size(kernel.keys.shape[-2]),
+    )
     together = 8 if in_vectors else 2
     group = 1 if in_vectors else min(f.group, 64)
-    *batch, block = k.each_group((*outer, ceil_divide(count, group * lanes)), group)
+    *batch, block = emitter.each_group((*outer, ceil_divide(count, group * lanes)), group)
     me = 0 if group == 1 else f.local_id()
     first = (block * group + me) * lanes
-    mine = [f.least(first + lane, k.size(count) - 1) for lane in range(lanes)]
+    mine = [f.least(first + lane, emitter.size(count) - 1) for lane in range(lanes)]
 
     def read(view: View, row: Any, column: Any) -> Value:
-        return k.widened(k.at(view, [*batch, row, column]), view.dtype)
+        return emitter.widened(emitter.at(view, [*batch, row, column]), view.dtype)
 
     def of_my_queries(view: View, column: Any) -> Value:
         return read(view, 0, column) if view.strides[-2] == 0 else f.vector([read(view, row, column) for row in mine])
@@ -134,14 +138,14 @@ def emit_attention(kernel: BlockedAttention, k: GpuEmitter) -> None:
     with f.when(f.value(length) > 0):  # With no keys the sums stay zero.
         each(width, lambda i: (sums + i * lanes).store((sums + i * lanes).load(lanes) / total.value))
     if in_vectors:
-        with f.loop(0, f.least(lanes, k.size(count) - first)) as lane:
-            writer = Writer(k, kernel.store, [*batch, first + lane])
-            k.each_vector(
+        with f.loop(0, f.least(lanes, emitter.size(count) - first)) as lane:
+            writer = EpilogueWriter(emitter, kernel.store, [*batch, first + lane])
+            emitter.each_vector(
                 width,
                 lanes,
                 lambda i, n: writer.write(i, n, f.vector([sums[(i + j) * lanes + lane] for j in range(n)])),
             )
     else:
-        with f.when(f.value(first) < k.size(count)):
-            writer = Writer(k, kernel.store, [*batch, first])
+        with f.when(f.value(first) < emitter.size(count)):
+            writer = EpilogueWriter(emitter, kernel.store, [*batch, first])
             each(width, lambda i: writer.write(i, 1, sums[i]))

@@ -7,15 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Row, Writer, regroup
+from ferrule.backends.cpu.emitter import EpilogueWriter, RowEvaluator, regroup
 from ferrule.backends.cpu.kernels import reduce
 from ferrule.backends.gpu.emitter import GpuEmitter
+from ferrule.codegen import scalar
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import example, product
 from ferrule.llvm import maths
 from ferrule.llvm.builder import Index, Value
-from ferrule.lower.formula import Formula, Site
+from ferrule.lower.formula import ErrorSite, Formula
 from ferrule.lower.steps import leaves
 from ferrule.lower.views import coalesced
 from ferrule.ops.reduction import neutral
@@ -27,17 +27,17 @@ MANY_RESULTS = 8192
 
 
 @dataclass(frozen=True)
-class Team:
+class RowReducer:
     """The work-items that share `count` elements, and this one's number among them."""
 
-    k: GpuEmitter
+    emitter: GpuEmitter
     size: int
     member: Index
     count: Any
 
     def fold(self, combine: str, dtype: DType, term: Callable[[Any], Value]) -> Value:
         """Every member gets the result."""
-        f = self.k.f
+        f = self.emitter.f
         nothing, step = f.constant(neutral(combine, dtype), dtype), self.size * reduce.BLOCK
         total = f.variable(nothing)
         with f.loop(0, self.count, step) as block:
@@ -57,24 +57,26 @@ class Team:
         return parts[0]
 
     def mean(self, dtype: DType, term: Callable[[Any], Value]) -> Value:
-        return self.fold("add", dtype, term) / self.k.f.value(self.count).to(dtype)
+        return self.fold("add", dtype, term) / self.emitter.f.value(self.count).to(dtype)
 
 
 @contextmanager
-def _teams(k: GpuEmitter, rows: Shape, count: Size, source: Formula, share: bool) -> Iterator[tuple[list[Any], Team]]:
+def _teams(
+    emitter: GpuEmitter, rows: Shape, count: Size, source: Formula, share: bool
+) -> Iterator[tuple[list[Any], RowReducer]]:
     # A work-item that meets a bad index stops, and the others would wait for it at a barrier.
-    may_stop = any(isinstance(leaf, Site) for leaf in leaves(source))
+    may_stop = any(isinstance(leaf, ErrorSite) for leaf in leaves(source))
     if share and not may_stop and example(count) >= LEAST_SHARED:
-        size = min(k.f.group, 1 << (example(count) // 2).bit_length())
-        yield k.each_group(rows, size), Team(k, size, k.f.local_id(), k.size(count))
+        size = min(emitter.f.group, 1 << (example(count) // 2).bit_length())
+        yield emitter.each_group(rows, size), RowReducer(emitter, size, emitter.f.local_id(), emitter.size(count))
     else:
-        with k.each_unit(rows) as position:
-            yield position, Team(k, 1, 0, k.size(count))
+        with emitter.each_unit(rows) as position:
+            yield position, RowReducer(emitter, 1, 0, emitter.size(count))
 
 
-def emit_reduction(kernel: reduce.Reduction, k: GpuEmitter) -> None:
-    if k.target.is_processor:
-        reduce.emit_reduction(kernel, k)
+def emit_reduction(kernel: reduce.Reduction, emitter: GpuEmitter) -> None:
+    if emitter.target.is_processor:
+        reduce.emit_reduction(kernel, emitter)
         return
     source, kept = kernel.source, kernel.store.view.shape
     rank, loads = len(kept), source.loads
@@ -83,26 +85,26 @@ def emit_reduction(kernel: reduce.Reduction, k: GpuEmitter) -> None:
         (*kept, *reduced), (load.strides[:rank] + more for load, more in zip(loads, merged, strict=True))
     )
     share = kernel.reduced_innermost or example(product(kept)) < MANY_RESULTS
-    with _teams(k, kept, product(reduced), source, share) as (position, team):
+    with _teams(emitter, kept, product(reduced), source, share) as (position, team):
 
         def term(index: Any) -> Value:
-            return k.element(source, [*position, *k.unflatten(index, reduced)])
+            return emitter.element(source, [*position, *emitter.unflatten(index, reduced)])
 
         dtype = source.dtype
         total = team.mean(dtype, term) if kernel.combine == "mean" else team.fold(kernel.combine, dtype, term)
-        with k.f.when(k.f.value(team.member).equals(0)):
-            k.write(kernel.store, position, total)
+        with emitter.f.when(emitter.f.value(team.member).equals(0)):
+            emitter.write(kernel.store, position, total)
 
 
-def emit_row_wise(kernel: reduce.RowWise, k: GpuEmitter) -> None:
+def emit_row_normalize(kernel: reduce.RowNormalize, emitter: GpuEmitter) -> None:
     """Each pass computes the row anew: it comes from the cache, and a row of any length needs no memory."""
-    if k.target.is_processor:
-        reduce.emit_row_wise(kernel, k)
+    if emitter.target.is_processor:
+        reduce.emit_row_normalize(kernel, emitter)
         return
-    f, dtype = k.f, kernel.source.dtype
+    f, dtype = emitter.f, kernel.source.dtype
     (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
-    with _teams(k, rows, width, source, share=True) as (position, team):
-        row, is_softmax = Row(k, source, position), kernel.kind == "softmax"
+    with _teams(emitter, rows, width, source, share=True) as (position, team):
+        row, is_softmax = RowEvaluator(emitter, source, position), kernel.kind == "softmax"
         origin = None
         if is_softmax:
             origin = team.fold("maximum", dtype, lambda index: row.compute(index, 1))
@@ -118,6 +120,6 @@ def emit_row_wise(kernel: reduce.RowWise, k: GpuEmitter) -> None:
         else:
             spread = team.mean(dtype, lambda index: (value := unscaled(index)) * value)
             factor = 1 / f.intrinsic("sqrt", spread + kernel.epsilon)
-        writer = Writer(k, store, position)
+        writer = EpilogueWriter(emitter, store, position)
         with f.loop(team.member, team.count, team.size) as index:
             writer.write(index, 1, unscaled(index) * factor)

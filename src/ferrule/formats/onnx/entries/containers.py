@@ -10,7 +10,6 @@ import numpy as np
 from ferrule.errors import IndexRangeError, RunError
 from ferrule.formats.onnx.element_types import dtype_of
 from ferrule.formats.onnx.entries.control import repeat
-from ferrule.formats.onnx.hosting import on_host
 from ferrule.formats.onnx.importer import Body
 from ferrule.formats.onnx.records import Declared
 from ferrule.formats.onnx.registry import onnx_op
@@ -18,6 +17,7 @@ from ferrule.ir import Array, OpaqueType, Output, Size, TensorType, Undecided
 from ferrule.ir.sizes import example
 from ferrule.ir.types import BOOL, INT64
 from ferrule.ops.checks import normalize_axis, require
+from ferrule.ops.host_ops import on_host
 from ferrule.ops.known import known, known_sizes
 from ferrule.ops.movement import concat, split, squeeze, stack
 from ferrule.ops.opaque import Deferred, Host

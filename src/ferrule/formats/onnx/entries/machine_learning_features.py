@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import RunError
-from ferrule.formats.onnx.hosting import on_host
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, OpaqueType, Output, TensorType
 from ferrule.ir.sizes import fresh_symbol, product
 from ferrule.ir.types import FLOAT32, INT64, STRING, is_float
 from ferrule.ops.checks import require, require_broadcasts_to
 from ferrule.ops.elementwise import absolute, at_least_float32, cast, equal, greater, is_nan, sqrt, where
+from ferrule.ops.host_ops import on_host
 from ferrule.ops.indexing import take
 from ferrule.ops.movement import concat, pad, reshape, unsqueeze
 from ferrule.ops.reduction import reduce_max, reduce_sum

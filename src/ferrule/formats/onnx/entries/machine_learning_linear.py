@@ -14,11 +14,11 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx.entries.machine_learning_features import as_rows, ml_op, one_list
-from ferrule.formats.onnx.hosting import on_host
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.sizes import same
 from ferrule.ir.types import FLOAT32, FLOAT64, STRING
 from ferrule.ops.checks import require
+from ferrule.ops.host_ops import on_host
 
 TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 

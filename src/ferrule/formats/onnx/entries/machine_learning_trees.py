@@ -12,11 +12,11 @@ from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx.entries.machine_learning_features import as_rows, ml_op, one_list
 from ferrule.formats.onnx.entries.machine_learning_linear import TRANSFORMS, both_classes, label_at, transformed
 from ferrule.formats.onnx.forest import AGGREGATES, MEMBER, Forest
-from ferrule.formats.onnx.hosting import on_host
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT64
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, relaxed_cast
+from ferrule.ops.host_ops import on_host
 
 _MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "LEAF")
 

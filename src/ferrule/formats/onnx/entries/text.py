@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import UnsupportedError
-from ferrule.formats.onnx.hosting import on_host
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import BOOL, FLOAT32, INT64, STRING, open_type
 from ferrule.ops.checks import broadcast_shapes, require
 from ferrule.ops.elementwise import minimum
+from ferrule.ops.host_ops import on_host
 
 _IMAGE_FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
 

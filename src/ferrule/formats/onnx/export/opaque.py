@@ -20,12 +20,12 @@ from ferrule.formats.onnx.export.foreign import foreign_node
 from ferrule.formats.onnx.export.scope import AnyExporter, Exporter, Inexpressible, Scope, Written, exports
 from ferrule.formats.onnx.export.trees import predict
 from ferrule.formats.onnx.forest import Forest
-from ferrule.formats.onnx.hosting import _Call
 from ferrule.formats.onnx.importer import Application
 from ferrule.ir import DType, Output
 from ferrule.ir.node import ancestors
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING
 from ferrule.ops.elementwise import Elementwise
+from ferrule.ops.host_ops import _Call
 from ferrule.ops.opaque import Deferred, Host, If, ImpureHost, Loop
 from ferrule.ops.random import UINT64, Keys
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Emitter, Row, Writer, formula_cost
-from ferrule.backends.cpu.kernels.product import each_width
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator, formula_cost
+from ferrule.backends.cpu.kernels.gemm.driver import each_width
+from ferrule.codegen import scalar
 from ferrule.ir.sizes import ceil_divide, larger
 from ferrule.ir.types import INT64
 from ferrule.lower.formula import Formula
-from ferrule.lower.steps import Kernel, Update
+from ferrule.lower.steps import InPlaceKernel, Kernel
 from ferrule.lower.views import View
 
 # Vectors of a row that are collected together, which share the reading and checking of an index.
@@ -19,7 +19,7 @@ VECTORS = 4
 
 
 @dataclass(frozen=True)
-class Grouping(Update):
+class BuildSegments(InPlaceKernel):
     """A counting sort. Entries `t` and `t + 1` of the store bound the part of `members` whose target is `t`.
 
     The store has two more entries than there are targets.
@@ -30,8 +30,8 @@ class Grouping(Update):
 
 
 @dataclass(frozen=True)
-class Collecting(Kernel):
-    """Each row of `first`, combined in order with the rows of `updates` that a `Grouping` lists for it."""
+class SegmentReduce(Kernel):
+    """Each row of `first`, combined in order with the rows of `updates` that a `BuildSegments` lists for it."""
 
     first: Formula
     updates: Formula
@@ -40,12 +40,14 @@ class Collecting(Kernel):
     combine: str
 
 
-def emit_grouping(kernel: Grouping, k: Emitter) -> None:
-    f, bounds, members = k.f, k.pointer(kernel.store.view.address), k.pointer(kernel.members.address)
-    count, updates = k.size(kernel.store.view.shape[0]), k.size(kernel.members.shape[0])
-    with k.each_unit((), 1):
-        targets = Row(k, kernel.targets, [])
-        k.each_vector(count, k.target.lanes(8), lambda start, n: (bounds + start).store(f.constant(0, INT64, n)))
+def emit_build_segments(kernel: BuildSegments, emitter: Emitter) -> None:
+    f, bounds, members = emitter.f, emitter.pointer(kernel.store.view.address), emitter.pointer(kernel.members.address)
+    count, updates = emitter.size(kernel.store.view.shape[0]), emitter.size(kernel.members.shape[0])
+    with emitter.each_unit((), 1):
+        targets = RowEvaluator(emitter, kernel.targets, [])
+        emitter.each_vector(
+            count, emitter.target.lanes(8), lambda start, n: (bounds + start).store(f.constant(0, INT64, n))
+        )
         with f.loop(0, updates) as number:
             tally = bounds + (targets.compute(number, 1) + 2)
             tally.store(tally.load() + 1)
@@ -59,21 +61,25 @@ def emit_grouping(kernel: Grouping, k: Emitter) -> None:
             cursor.store(place + 1)
 
 
-def emit_collecting(kernel: Collecting, k: Emitter) -> None:
-    f, (rows, width), lanes = k.f, kernel.first.shape, k.lanes_for(kernel.updates)
-    bounds, members, span = k.pointer(kernel.bounds.address), k.pointer(kernel.members.address), VECTORS * lanes
+def emit_segment_reduce(kernel: SegmentReduce, emitter: Emitter) -> None:
+    f, (rows, width), lanes = emitter.f, kernel.first.shape, emitter.lanes_for(kernel.updates)
+    bounds, members, span = (
+        emitter.pointer(kernel.bounds.address),
+        emitter.pointer(kernel.members.address),
+        VECTORS * lanes,
+    )
     each = ceil_divide(kernel.updates.shape[0], larger(rows, 1))
     cost = VECTORS * (formula_cost(kernel.updates) * each + formula_cost(kernel.store.epilogue)) + 20
-    with k.each_unit((rows, ceil_divide(width, span)), cost) as (row, chunk):
-        writer = Writer(k, kernel.store, [row])
+    with emitter.each_unit((rows, ceil_divide(width, span)), cost) as (row, chunk):
+        writer = EpilogueWriter(emitter, kernel.store, [row])
 
         def collect(start: Any, count: int) -> None:
             # LLVM keeps a vector in registers only if its length is a power of two.
             sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
             pieces = [(chunk * span + start + sum(sizes[:index]), size) for index, size in enumerate(sizes)]
-            totals = [f.variable(Row(k, kernel.first, [row]).compute(*piece)) for piece in pieces]
+            totals = [f.variable(RowEvaluator(emitter, kernel.first, [row]).compute(*piece)) for piece in pieces]
             with f.loop(bounds[row], bounds[row + 1]) as place:
-                update = Row(k, kernel.updates, [members[place]])
+                update = RowEvaluator(emitter, kernel.updates, [members[place]])
                 for total, piece in zip(totals, pieces, strict=True):
                     total.value = scalar.compute(kernel.combine, total.value, update.compute(*piece))
             for total, (column, size) in zip(totals, pieces, strict=True):
@@ -81,4 +87,10 @@ def emit_collecting(kernel: Collecting, k: Emitter) -> None:
                     part = total.value if size <= lanes else total.value.pick(range(offset, offset + lanes))
                     writer.write(column + offset, part.lanes, part)
 
-        each_width(k, chunk, span, width, lambda n: k.each_vector(n, span if isinstance(n, int) else lanes, collect))
+        each_width(
+            emitter,
+            chunk,
+            span,
+            width,
+            lambda n: emitter.each_vector(n, span if isinstance(n, int) else lanes, collect),
+        )

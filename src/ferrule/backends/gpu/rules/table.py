@@ -5,21 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu import requantize, rules
-from ferrule.backends.cpu.quantized import ByteProduct
-from ferrule.backends.cpu.scalar import register_type
-from ferrule.backends.gpu import products
+from ferrule.backends.cpu.rules import table as rules
 from ferrule.backends.gpu.kernels import attention
-from ferrule.backends.gpu.kernels.elementwise import Merging
+from ferrule.backends.gpu.kernels.elementwise import ScatterKernel
+from ferrule.backends.gpu.rules import matmul as products
+from ferrule.codegen.scalar import register_type
 from ferrule.ir import Node
 from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula, Load, counting
-from ferrule.lower.lowering import Lowering, Rule, lower_append
+from ferrule.lower.lowering import Lowering, LoweringRule, lower_append
 from ferrule.lower.steps import Store
 from ferrule.lower.views import temporary
 from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.layers import MaskedAttention
 from ferrule.ops.state import Append
+from ferrule.passes import requantize
+from ferrule.passes.integer_gemm import IntegerGemm
 
 # Work is shared out by queries, so fewer are better served by the products and the softmax that define attention.
 LEAST_QUERIES = 4
@@ -82,18 +83,18 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
         offsets = counting(result).gathered(0, indices, shape, str(node))
         updates, offsets = (f.broadcast((1, *shape)).transposed(order) for f in (updates.cast(result.dtype), offsets))
         contiguous = len(shape) > len(selection)
-        lowering.emit(Merging(Store.plain(result), updates, offsets, node.op.combine, sum(is_apart), contiguous))
+        lowering.emit(ScatterKernel(Store.plain(result), updates, offsets, node.op.combine, sum(is_apart), contiguous))
     return Formula.of(result).cast(original.dtype)
 
 
-def lower_byte_product(lowering: Lowering, node: Node) -> Formula | None:
-    assert isinstance(node.op, ByteProduct)
+def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula | None:
+    assert isinstance(node.op, IntegerGemm)
     return lowering.rules[type(node.op.product)](lowering, node)
 
 
-RULES: dict[type, Rule] = {
+RULES: dict[type, LoweringRule] = {
     Append: lower_append,
-    ByteProduct: lower_byte_product,
+    IntegerGemm: lower_integer_gemm,
     ops.Quantize: requantize.lower_quantize,
     requantize.ScaleAndShift: requantize.lower_scale_and_shift,
     ops.MatMul: products.lower_matmul,
@@ -102,8 +103,8 @@ RULES: dict[type, Rule] = {
     ops.Attention: lower_attention,
     MaskedAttention: lower_attention,
     ops.Reduce: rules.lower_reduce,
-    ops.Softmax: rules.lower_row_wise,
-    ops.Normalize: rules.lower_row_wise,
+    ops.Softmax: rules.lower_row_normalize,
+    ops.Normalize: rules.lower_row_normalize,
     ops.Cumulative: rules.lower_along_axis,
     ops.ArgSort: rules.lower_along_axis,
     ops.Scatter: lower_scatter,

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu import scalar
+from ferrule.codegen import scalar
 from ferrule.ir import DType, Size
 from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, INT64
 from ferrule.llvm.builder import UINT8, Pointer, Value
@@ -21,7 +21,7 @@ UseOfColumns = Callable[[Any, list[Value]], None]
 
 
 @dataclass(frozen=True)
-class Arithmetic:
+class GemmTypes:
     """Element types: of the sums, of the rows, and of the panels as they lie in memory.
 
     One step of a product covers `group` of its depth. Rows that are narrower than the sums are taken 32 bits at a
@@ -39,8 +39,8 @@ class Arithmetic:
     taken: int = 0
 
     @staticmethod
-    def plain(dtype: DType) -> Arithmetic:
-        return Arithmetic(dtype, dtype, dtype)
+    def plain(dtype: DType) -> GemmTypes:
+        return GemmTypes(dtype, dtype, dtype)
 
     @property
     def group(self) -> int:
@@ -121,13 +121,13 @@ class Arithmetic:
 
 
 # None of the integer forms saturates: four products of bytes, or two of 16-bit numbers this small, fit in 32 bits.
-BYTE_QUADS = Arithmetic(INT32, UINT8, INT8)
-SHORT_PAIRS = Arithmetic(INT32, INT16, INT16)
-BFLOAT_PAIRS = Arithmetic(FLOAT32, BFLOAT16, BFLOAT16)
-SINGLE_SHORTS = Arithmetic(INT32, INT16, INT16, taken=1)
-SIGNED_QUADS = Arithmetic(INT32, INT8, INT8)
-SIGNED_OCTETS = Arithmetic(INT32, INT8, INT8, taken=8)
-BFLOAT_QUADS = Arithmetic(FLOAT32, BFLOAT16, BFLOAT16, taken=4)
+BYTE_QUADS = GemmTypes(INT32, UINT8, INT8)
+SHORT_PAIRS = GemmTypes(INT32, INT16, INT16)
+BFLOAT_PAIRS = GemmTypes(FLOAT32, BFLOAT16, BFLOAT16)
+SINGLE_SHORTS = GemmTypes(INT32, INT16, INT16, taken=1)
+SIGNED_QUADS = GemmTypes(INT32, INT8, INT8)
+SIGNED_OCTETS = GemmTypes(INT32, INT8, INT8, taken=8)
+BFLOAT_QUADS = GemmTypes(FLOAT32, BFLOAT16, BFLOAT16, taken=4)
 
 _NEON = {
     SIGNED_QUADS: "sdot.v4i32.v16i8",
@@ -158,15 +158,15 @@ def _is_neon(target: Target) -> bool:
 # `run` is how many numbers of a row lie side by side. The wider forms are for runs that they need not pad.
 
 
-def byte_arithmetic(target: Target, run: Size) -> Arithmetic:
+def byte_arithmetic(target: Target, run: Size) -> GemmTypes:
     if not _is_neon(target):
         return BYTE_QUADS
     return SIGNED_OCTETS if target.has("i8mm") and run % 8 == 0 else SIGNED_QUADS
 
 
-def bfloat_arithmetic(target: Target, run: Size) -> Arithmetic:
+def bfloat_arithmetic(target: Target, run: Size) -> GemmTypes:
     return BFLOAT_QUADS if _is_neon(target) and run % 4 == 0 else BFLOAT_PAIRS
 
 
-def short_arithmetic(target: Target) -> Arithmetic:
+def short_arithmetic(target: Target) -> GemmTypes:
     return SINGLE_SHORTS if _is_neon(target) else SHORT_PAIRS

@@ -13,8 +13,8 @@ from functools import cache, partial
 from typing import Any
 
 from ferrule.backends.cpu.emitter import CACHE_LINE, Emitter
-from ferrule.backends.cpu.kernels.dot import Arithmetic
-from ferrule.backends.cpu.scalar import memory_type
+from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
+from ferrule.codegen.scalar import memory_type
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.ir.types import FLOAT32, INT64
@@ -29,8 +29,8 @@ STREAM_DISTANCE = 2048
 
 
 @dataclass(frozen=True)
-class Tile:
-    arithmetic: Arithmetic
+class MicroTile:
+    arithmetic: GemmTypes
     rows: int
     vectors: int
     lanes: int
@@ -47,18 +47,18 @@ class Tile:
         return self.vectors * self.lanes
 
     @property
-    def widened(self) -> Tile:
+    def widened(self) -> MicroTile:
         """The tile that multiplies this one's panels once they are float32."""
-        return replace(self, arithmetic=Arithmetic.plain(FLOAT32), row_step=1, panel_step=self.width)
+        return replace(self, arithmetic=GemmTypes.plain(FLOAT32), row_step=1, panel_step=self.width)
 
-    def fetching(self, tiles: int) -> Tile:
+    def fetching(self, tiles: int) -> MicroTile:
         """Asking for enough that `tiles` such tiles together fetch as much as each one reads."""
         assert self.panel_step is not None
         lines = UNROLL * self.panel_step * self.arithmetic.panels.itemsize / CACHE_LINE
         return replace(self, fetches=next(count for count in (1, 2, 4, 6) if count * tiles >= lines or count == 6))
 
 
-def _shapes(target: Target, arithmetic: Arithmetic) -> list[tuple[int, int]]:
+def _shapes(target: Target, arithmetic: GemmTypes) -> list[tuple[int, int]]:
     """Rows and vectors that fit the registers, the best first."""
     if arithmetic.pairs_rows:
         return [(4, 4), (4, 3), (6, 2), (8, 1)]
@@ -70,7 +70,7 @@ def _shapes(target: Target, arithmetic: Arithmetic) -> list[tuple[int, int]]:
     return [(6, 2), (8, 1)] if arithmetic.group > 1 else [(6, 2), (4, 3), (8, 1)]
 
 
-def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size, most_vectors: int = 4) -> Tile:
+def choose_tile(target: Target, arithmetic: GemmTypes, columns: Size, most_vectors: int = 4) -> MicroTile:
     """The shape that wastes least on this many columns."""
     lanes = target.lanes(arithmetic.sums.itemsize)
     shapes = [(rows, vectors) for rows, vectors in _shapes(target, arithmetic) if vectors <= most_vectors]
@@ -82,10 +82,10 @@ def choose_tile(target: Target, arithmetic: Arithmetic, columns: Size, most_vect
         return sum(n * max(rows * v, rows + v + 1) for n, v in ((whole, vectors), (rest > 0, rest))) / rows
 
     rows, vectors = min(shapes, key=cycles) if isinstance(columns, int) else shapes[0]
-    return Tile(arithmetic, rows, vectors, lanes, arithmetic.group, vectors * lanes * arithmetic.column_step)
+    return MicroTile(arithmetic, rows, vectors, lanes, arithmetic.group, vectors * lanes * arithmetic.column_step)
 
 
-def _row_readers(tile: Tile, rows: list[Pointer], count: int) -> Iterator[Callable[[Any], Iterable[Value]]]:
+def _row_readers(tile: MicroTile, rows: list[Pointer], count: int) -> Iterator[Callable[[Any], Iterable[Value]]]:
     """For each of `count` steps, a function from an offset within the step to the rows' factors."""
     arithmetic, target = tile.arithmetic, rows[0].f.target
     together = min(count, 2 if arithmetic.pairs_rows else tile.lanes)
@@ -106,13 +106,13 @@ def _row_readers(tile: Tile, rows: list[Pointer], count: int) -> Iterator[Callab
             yield partial(lambda known, _: known, factors)
 
 
-def _read_rows(tile: Tile, places: list[Pointer], offset: Any) -> Iterator[Value]:
+def _read_rows(tile: MicroTile, places: list[Pointer], offset: Any) -> Iterator[Value]:
     return (tile.arithmetic.load_row(place + offset, tile.lanes) for place in places)
 
 
 @cache
-def tile_function(tile: Tile, width: int, target: Target) -> str:
-    """The first `tile.vectors` of a panel that is `width` wide. `Tiles.multiply` describes the arguments."""
+def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
+    """The first `tile.vectors` of a panel that is `width` wide. `MicroKernelTable.multiply` describes the arguments."""
     f, arithmetic = Builder(target, 12), tile.arithmetic
     table, depth, first, results, stride, adds, taps, pitch, skip, given_step, first_ahead, pace = f.arguments
     step, unroll = tile.panel_step or given_step, 1 if arithmetic.block else UNROLL
@@ -170,7 +170,7 @@ def tile_function(tile: Tile, width: int, target: Target) -> str:
 
 
 @cache
-def widening_function(tile: Tile, target: Target) -> str:
+def widening_function(tile: MicroTile, target: Target) -> str:
     """`main(panel, steps, destination)` writes out part of a narrowed panel in float32."""
     f, arithmetic = Builder(target, 3), tile.arithmetic
     panel, destination = f.pointer(f.arguments[0], memory_type(arithmetic.panels)), f.pointer(f.arguments[2], FLOAT32)
@@ -187,8 +187,8 @@ def widening_function(tile: Tile, target: Target) -> str:
 class RowSplit:
     """Rows cut into tiles of nearly equal height, so that no tile is left with one or two."""
 
-    def __init__(self, k: Emitter, rows: Any, tile: Tile) -> None:
-        self.f = k.f
+    def __init__(self, emitter: Emitter, rows: Any, tile: MicroTile) -> None:
+        self.f = emitter.f
         self.count = (rows + (tile.rows - 1)) // tile.rows
         self.short, self.taller = rows // self.count, rows % self.count
         fixed = isinstance(rows, int)
@@ -208,18 +208,20 @@ def _is_zero(index: Index) -> bool:
     return isinstance(index, int) and index == 0
 
 
-class Tiles:
+class MicroKernelTable:
     """The tile functions that one kernel calls: each height that it meets, at full width and at the last panel's."""
 
-    def __init__(self, k: Emitter, tile: Tile, heights: set[int], columns: Size | None = None) -> None:
-        self.k, self.tile = k, tile
+    def __init__(self, emitter: Emitter, tile: MicroTile, heights: set[int], columns: Size | None = None) -> None:
+        self.emitter, self.tile = emitter, tile
         last = ceil_divide(columns % tile.width, tile.lanes) if isinstance(columns, int) else 0
         self.narrow_from = columns // tile.width if isinstance(columns, int) and last not in (0, tile.vectors) else None
         widths = [tile.vectors if self.narrow_from != 0 else 0, last if self.narrow_from is not None else 0]
         shapes = [(rows, vectors) for vectors in widths for rows in range(1, tile.rows + 1)]
-        self.table = k.functions(
+        self.table = emitter.functions(
             [
-                tile_function(replace(tile, rows=r, vectors=v), tile.width, k.target) if r in heights and v else None
+                emit_microkernel(replace(tile, rows=r, vectors=v), tile.width, emitter.target)
+                if r in heights and v
+                else None
                 for r, v in shapes
             ]
         )
@@ -245,7 +247,7 @@ class Tiles:
         `taps` is a count and a pitch: `rows[tap * pitch + row]` points, `skip` elements early, to `depth` steps. The
         panel runs on through all taps. `ahead` is memory to fetch meanwhile, and the bytes from one fetch to the next.
         """
-        f, entry = self.k.f, height - 1
+        f, entry = self.emitter.f, height - 1
         if self.narrow_from is not None:
             entry = entry + f.select(f.value(number) >= self.narrow_from, self.tile.rows, 0)
         rest = (adds, *taps, skip, panel_step, *(ahead or (panel, 0)))
@@ -253,7 +255,7 @@ class Tiles:
 
     def fetch_share(self, start: Pointer, size: Any, steps: Any, turn: Any, turns: Any) -> tuple[Pointer, Index]:
         """The `ahead` of one of `turns` tiles that take `steps` steps each, and together fetch `size` bytes."""
-        f = self.k.f
+        f = self.emitter.f
         fetches = f.greatest(steps // UNROLL * self.tile.fetches, 1)
         pace = f.least((size + fetches * turns - 1) // (fetches * turns), CACHE_LINE)
         return start.of(UINT8) + turn * pace * fetches, pace

@@ -29,7 +29,7 @@ SHORT_BYTES = 128
 Place = tuple[tuple[int, ...], int]
 
 
-class Moves:
+class ShuffleNetwork:
     """Loads, shuffles and stores that fill each place among the keys of `sources` from the place that is its value."""
 
     def __init__(self, sources: Mapping[Place, Place], lanes: int) -> None:
@@ -52,7 +52,7 @@ class Moves:
 
 
 @dataclass(frozen=True)
-class Patch:
+class CopyBlock:
     """`steps` of the axis `long`, and all of the axes `short`."""
 
     source: View
@@ -82,14 +82,16 @@ class Patch:
         return places
 
     @cached_property
-    def moves(self) -> Moves:
-        return Moves(dict(zip(self._places(self.destination), self._places(self.source), strict=True)), self.lanes)
+    def moves(self) -> ShuffleNetwork:
+        return ShuffleNetwork(
+            dict(zip(self._places(self.destination), self._places(self.source), strict=True)), self.lanes
+        )
 
-    def emit(self, k: Emitter, position: Sequence[Any]) -> None:
+    def emit(self, emitter: Emitter, position: Sequence[Any]) -> None:
         def places_in(view: View) -> Callable[[Place], Pointer]:
             open_strides = tuple(view.strides[axis] for axis in self.axes if not isinstance(view.strides[axis], int))
-            start = k.at(view, position)
-            return lambda place: start + k.offset(place[0], open_strides) + place[1]
+            start = emitter.at(view, position)
+            return lambda place: start + emitter.offset(place[0], open_strides) + place[1]
 
         self.moves.emit(places_in(self.source), places_in(self.destination))
 
@@ -137,7 +139,7 @@ def _is_short(size: Size, most: int) -> bool:
     return isinstance(size, int) and size <= most
 
 
-def _candidates(source: View, destination: View, lanes: int) -> Iterator[Patch]:
+def _candidates(source: View, destination: View, lanes: int) -> Iterator[CopyBlock]:
     shape: Shape = source.shape
     for long in reversed(range(len(shape))):
         inner = range(long + 1, len(shape))
@@ -150,12 +152,12 @@ def _candidates(source: View, destination: View, lanes: int) -> Iterator[Patch]:
             continue
         most = size if isinstance(size := shape[long], int) else 2 * lanes
         for steps in {min(1 << power, most) for power in range(lanes.bit_length() + 1)}:
-            patch = Patch(source, destination, long, (*between, *inner), steps, lanes)
+            patch = CopyBlock(source, destination, long, (*between, *inner), steps, lanes)
             if lanes // 4 <= steps * patch.elements_in_a_step <= MAX_VECTORS * lanes:
                 yield patch
 
 
-def choose_patch(source: View, destination: View, vector_bytes: int) -> Patch | None:
+def choose_copy_block(source: View, destination: View, vector_bytes: int) -> CopyBlock | None:
     """For views whose axes are in the destination's order. None if no patch beats moving single elements."""
     patches = [
         patch
@@ -163,7 +165,7 @@ def choose_patch(source: View, destination: View, vector_bytes: int) -> Patch | 
         if patch.moves.shuffles <= MAX_SHUFFLES
     ]
 
-    def cost_of_an_element(patch: Patch) -> float:
+    def cost_of_an_element(patch: CopyBlock) -> float:
         return patch.moves.cost / (patch.steps * patch.elements_in_a_step)
 
     # Longer code must earn the time that it takes to compile.

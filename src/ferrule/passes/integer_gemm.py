@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.kernels.dot import INT8, INT16
+from ferrule.backends.cpu.kernels.gemm.types import INT8, INT16
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import FLOAT32, INT32
 from ferrule.llvm.builder import UINT8
@@ -21,7 +21,7 @@ MAX_DEPTH = 2**31 // (255 * 255)
 
 
 @dataclass(frozen=True)
-class ByteProduct(Composite):
+class IntegerGemm(Composite):
     """`product(x - zero, weights)` in int32: bytes, one zero point of their type, and constant int16 weights."""
 
     product: ops.MatMul | ops.Conv
@@ -51,7 +51,7 @@ def _byte_product(root: Output, x: Output, zero: Output | None, weights: Array) 
         if number is None or number.astype(x.dtype) != number:
             return Declined("the zero point is not of the input's type")
         zero = ops.constant(number, x.dtype)
-    return ByteProduct(op)(x, ops.reshape(zero, ()), ops.Constant(weights.astype(INT16))())
+    return IntegerGemm(op)(x, ops.reshape(zero, ()), ops.Constant(weights.astype(INT16))())
 
 
 _BYTES = anything("x").where(lambda value: value.dtype in (INT8, UINT8))

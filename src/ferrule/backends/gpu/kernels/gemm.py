@@ -6,10 +6,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ferrule.backends.cpu.emitter import Writer
-from ferrule.backends.cpu.kernels.product import Slide
+from ferrule.backends.cpu.emitter import EpilogueWriter
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.backends.gpu.kernels.window import reach
+from ferrule.backends.gpu.kernels.depthwise import reach
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.llvm.builder import Index, Pointer, Value
@@ -24,7 +24,7 @@ RUN = 4
 class Tile(NamedTuple):
     """One work-item sums `rows` by `columns` results in registers.
 
-    In a `LocalProduct`, `down` by `across` work-items form a group, which takes `depth` terms at a time.
+    In a `SharedMemoryGemm`, `down` by `across` work-items form a group, which takes `depth` terms at a time.
     """
 
     rows: int
@@ -38,7 +38,7 @@ class Tile(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product(Kernel):
+class Gemm(Kernel):
     """The store's axes are (*batch, *rows, columns), of which `batch` many come first.
 
     `left` is (*batch, *rows, depth), except that `slides` move along the last of the rows' axes, in place of their
@@ -47,7 +47,7 @@ class Product(Kernel):
 
     batch: int
     left: View
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     right: View
     sums: DType
     tile: tuple[int, ...]
@@ -62,61 +62,61 @@ class Product(Kernel):
     def terms(self) -> Size:
         return product(slide.taps for slide in self.slides) * self.left.shape[-1]
 
-    def row_start(self, k: GpuEmitter, batch: list[Any], row: Index) -> tuple[Pointer, list[Any]]:
+    def row_start(self, emitter: GpuEmitter, batch: list[Any], row: Index) -> tuple[Pointer, list[Any]]:
         """Where a row is read from, and its place along the slides. Rows past the end repeat the last."""
-        position = [*batch, *k.unflatten(k.f.least(row, k.size(product(self.rows)) - 1), self.rows)]
+        position = [*batch, *emitter.unflatten(emitter.f.least(row, emitter.size(product(self.rows)) - 1), self.rows)]
         fixed = len(position) - len(self.slides)
-        return k.at(self.left, position[:fixed]), position[fixed:]
+        return emitter.at(self.left, position[:fixed]), position[fixed:]
 
 
 @dataclass(frozen=True)
-class LocalProduct(Product):
+class SharedMemoryGemm(Gemm):
     """For GPUs. `right` is (*batch, terms, columns), and `zero` is taken off each element of `left`."""
 
     zero: Address | None
 
 
 @dataclass(frozen=True)
-class RegisterProduct(Product):
+class RegisterGemm(Gemm):
     """For processors. `right` is (*batch, panels, terms, tile's columns). Taps in the padding read `zeros`."""
 
     zeros: Address | None
 
 
-def emit_local_product(kernel: LocalProduct, k: GpuEmitter) -> None:
+def emit_shared_memory_gemm(kernel: SharedMemoryGemm, emitter: GpuEmitter) -> None:
     """The next tiles are fetched into registers while the present ones are multiplied out of local memory."""
-    f, tile, left, right, dtype = k.f, Tile(*kernel.tile), kernel.left, kernel.right, kernel.sums
+    f, tile, left, right, dtype = emitter.f, Tile(*kernel.tile), kernel.left, kernel.right, kernel.sums
     shape, items = kernel.store.view.shape, tile.down * tile.across
     height, width, pitch = tile.rows * tile.down, tile.columns * tile.across, tile.rows * tile.down + RUN
-    rows, columns, terms = product(kernel.rows), shape[-1], k.size(kernel.terms)
+    rows, columns, terms = product(kernel.rows), shape[-1], emitter.size(kernel.terms)
     grid = (*shape[: kernel.batch], ceil_divide(rows, height), ceil_divide(columns, width))
-    *batch, block, panel = k.each_group(grid, items)
+    *batch, block, panel = emitter.each_group(grid, items)
     me, nothing = f.local_id(), f.constant(0, dtype)
     lefts, rights = f.local_array(dtype, tile.depth * pitch), f.local_array(dtype, tile.depth * width)
-    zero = None if kernel.zero is None else k.pointer(kernel.zero).load().to(dtype)
+    zero = None if kernel.zero is None else emitter.pointer(kernel.zero).load().to(dtype)
 
     # Neighbouring work-items fetch along the depth on the left, and along the columns on the right.
     my_term, my_rows = me % tile.depth, [me // tile.depth + row for row in range(0, height, items // tile.depth)]
     my_column, my_terms = me % width, [me // width + term for term in range(0, tile.depth, items // width)]
-    starts = [kernel.row_start(k, batch, block * height + row) for row in my_rows]
-    column_start = k.at(right, [*batch, 0, f.least(panel * width + my_column, k.size(columns) - 1)])
+    starts = [kernel.row_start(emitter, batch, block * height + row) for row in my_rows]
+    column_start = emitter.at(right, [*batch, 0, f.least(panel * width + my_column, emitter.size(columns) - 1)])
     fetched = [f.variable(nothing) for _ in (*my_rows, *my_terms)]
 
     def guarded(valid: Value, start: Pointer, offset: Any, stored: DType, origin: Value | None = None) -> Value:
-        value = k.widened(start + f.select(valid, f.value(offset), 0), stored).to(dtype)
+        value = emitter.widened(start + f.select(valid, f.value(offset), 0), stored).to(dtype)
         return f.select(valid, value if origin is None else value - origin, nothing)
 
     def fetch(first: Any) -> None:
         term = f.value(first + my_term)
-        *taps, channel = k.unflatten(term, (*(slide.taps for slide in kernel.slides), left.shape[-1]))
-        along, exists = channel * k.size(left.strides[-1]), term < terms
+        *taps, channel = emitter.unflatten(term, (*(slide.taps for slide in kernel.slides), left.shape[-1]))
+        along, exists = channel * emitter.size(left.strides[-1]), term < terms
         for variable, (start, place) in zip(fetched, starts, strict=False):
-            offset, inside = reach(k, kernel.slides, place, taps)
+            offset, inside = reach(emitter, kernel.slides, place, taps)
             valid = exists if inside is None else exists & inside
             variable.value = guarded(valid, start, offset + along, left.dtype, zero)
         for variable, mine in zip(fetched[len(starts) :], my_terms, strict=True):
             term = f.value(first + mine)
-            variable.value = guarded(term < terms, column_start, term * k.size(right.strides[-2]), right.dtype)
+            variable.value = guarded(term < terms, column_start, term * emitter.size(right.strides[-2]), right.dtype)
 
     def runs(count: int, item: Any, among: int) -> tuple[list[Any], int]:
         """Where this work-item's runs start in a line of a tile, and their length."""
@@ -152,25 +152,25 @@ def emit_local_product(kernel: LocalProduct, k: GpuEmitter) -> None:
 
     my_columns = each(panel * width, *own_columns)
     for row, totals in zip(each(block * height, *own_rows), sums, strict=True):
-        with f.when(row < k.size(rows)):
-            writer = Writer(k, kernel.store, [*batch, *k.unflatten(row, kernel.rows)])
+        with f.when(row < emitter.size(rows)):
+            writer = EpilogueWriter(emitter, kernel.store, [*batch, *emitter.unflatten(row, kernel.rows)])
             for column, total in zip(my_columns, totals, strict=True):
-                with f.when(column < k.size(columns)):
+                with f.when(column < emitter.size(columns)):
                     writer.write(column, 1, total.value)
 
 
-def emit_register_product(kernel: RegisterProduct, k: GpuEmitter) -> None:
-    f, tile, left, right, dtype = k.f, Tile(*kernel.tile), kernel.left, kernel.right, kernel.sums
+def emit_register_gemm(kernel: RegisterGemm, emitter: GpuEmitter) -> None:
+    f, tile, left, right, dtype = emitter.f, Tile(*kernel.tile), kernel.left, kernel.right, kernel.sums
     shape, rows, depth = kernel.store.view.shape, product(kernel.rows), left.shape[-1]
-    lanes = min(k.target.lanes(dtype.itemsize), tile.columns)
+    lanes = min(emitter.target.lanes(dtype.itemsize), tile.columns)
     blocks, panels = ceil_divide(rows, tile.rows), right.shape[-3]
     # Work-items run in order, so the side that the inner axis walks is read again and again. Let it be the smaller.
     panels_outside = example(kernel.terms * shape[-1]) > example(rows * depth)
     grid = (*shape[: kernel.batch], *((panels, blocks) if panels_outside else (blocks, panels)))
     results = f.private_array(dtype, tile.rows * tile.columns)
-    with k.each_unit(grid) as (*batch, outer, inner):
+    with emitter.each_unit(grid) as (*batch, outer, inner):
         panel, block = (outer, inner) if panels_outside else (inner, outer)
-        starts = [kernel.row_start(k, batch, block * tile.rows + row) for row in range(tile.rows)]
+        starts = [kernel.row_start(emitter, batch, block * tile.rows + row) for row in range(tile.rows)]
         vectors = range(0, tile.columns, lanes)
         sums = [[f.variable(f.constant(0, dtype, lanes)) for _ in vectors] for _ in starts]
         with ExitStack() as loops:
@@ -180,24 +180,26 @@ def emit_register_product(kernel: RegisterProduct, k: GpuEmitter) -> None:
                 tap = tap * slide.taps + position
             lines = []
             for start, place in starts:
-                offset, inside = reach(k, kernel.slides, place, taps)
+                offset, inside = reach(emitter, kernel.slides, place, taps)
                 if inside is None or kernel.zeros is None:
                     lines.append(start + offset)
                 else:
-                    lines.append(f.either(inside, start + offset, k.pointer(kernel.zeros)))
-            weights = k.at(right, [*batch, panel, tap * k.size(depth)])
-            with f.loop(0, k.size(depth)) as term:
+                    lines.append(f.either(inside, start + offset, emitter.pointer(kernel.zeros)))
+            weights = emitter.at(right, [*batch, panel, tap * emitter.size(depth)])
+            with f.loop(0, emitter.size(depth)) as term:
                 here = weights + term * tile.columns
-                factors = [k.widened(here + column, right.dtype, lanes).to(dtype) for column in vectors]
+                factors = [emitter.widened(here + column, right.dtype, lanes).to(dtype) for column in vectors]
                 for line, totals in zip(lines, sums, strict=True):
-                    value = f.spread((line + term * k.size(left.strides[-1])).load(), lanes)
+                    value = f.spread((line + term * emitter.size(left.strides[-1])).load(), lanes)
                     for factor, total in zip(factors, totals, strict=True):
                         total.value = f.multiply_add(value, factor, total.value)
         # Through memory, so that the epilogue is compiled once and not for each register.
         for number, total in enumerate(total for totals in sums for total in totals):
             results[number * lanes] = total.value
         first, is_even = panel * tile.columns, panels * tile.columns == shape[-1]
-        count = tile.columns if is_even else f.least(tile.columns, k.size(shape[-1]) - first)
-        with f.loop(0, f.least(tile.rows, k.size(rows) - block * tile.rows)) as row:
-            writer = Writer(k, kernel.store, [*batch, *k.unflatten(block * tile.rows + row, kernel.rows)])
+        count = tile.columns if is_even else f.least(tile.columns, emitter.size(shape[-1]) - first)
+        with f.loop(0, f.least(tile.rows, emitter.size(rows) - block * tile.rows)) as row:
+            writer = EpilogueWriter(
+                emitter, kernel.store, [*batch, *emitter.unflatten(block * tile.rows + row, kernel.rows)]
+            )
             writer.copy(results + row * tile.columns, first, count)

@@ -12,7 +12,7 @@ from ferrule.ir import Array
 from ferrule.runtime.arenas import WeightSpace
 
 if TYPE_CHECKING:
-    from ferrule.backends.cpu.kernels.tile import Tile
+    from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile
 
 
 class Weights:
@@ -20,7 +20,7 @@ class Weights:
         self.space = WeightSpace()
         self.packed: dict[Hashable, tuple[Sequence[weakref.ref[Any]], Callable[[], Array | None]]] = {}
 
-    def panels(self, source: Array, tile: Tile, arrange: Callable[[Array], Array], form: Hashable) -> Array:
+    def panels(self, source: Array, tile: MicroTile, arrange: Callable[[Array], Array], form: Hashable) -> Array:
         """`arrange(source)`, which is (..., depth, columns), as (..., panels, depth / group, width * group).
 
         What is missing from the last panel or group is zeros. `form` names the arrangement, to find the result again.
@@ -31,8 +31,8 @@ class Weights:
             lambda: self._panels(arrange(source), tile),
         )
 
-    def coded_panels(self, packed: Array, scales: Array, zeros: Array, tile: Tile) -> Array:
-        """The operands of a `BlockProduct` as (panels, blocks, bytes), laid out as `Arithmetic` describes."""
+    def coded_panels(self, packed: Array, scales: Array, zeros: Array, tile: MicroTile) -> Array:
+        """The operands of a `BlockProduct` as (panels, blocks, bytes), laid out as `GemmTypes` describes."""
 
         def pack() -> Array:
             count, blocks, width = -(-len(packed) // tile.width), packed.shape[1], tile.width
@@ -62,7 +62,7 @@ class Weights:
             self.packed[key] = [weakref.ref(owner) for owner in owners], weakref.ref(found)
         return found
 
-    def _panels(self, matrix: Array, tile: Tile) -> Array:
+    def _panels(self, matrix: Array, tile: MicroTile) -> Array:
         group, width = tile.arithmetic.group, tile.width
         matrix = pad_axis(matrix, -2, group * tile.step_multiple)
         *batch, depth, columns = matrix.shape

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
-from ferrule.backends.cpu.kernels.shuffle import Patch, choose_patch
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost, regroup
+from ferrule.backends.cpu.kernels.pointwise.layout_copy import CopyBlock, choose_copy_block
 from ferrule.ir import Shape
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.ir.types import SHORT_FLOATS
-from ferrule.lower.steps import Map, Store
+from ferrule.lower.steps import Pointwise, Store
 from ferrule.lower.views import inverse, memory_order, permuted
 
 # Elements in a unit of work.
@@ -28,54 +28,58 @@ def in_memory_order(store: Store) -> Store:
     return regroup([len(order)], Store(store.epilogue.transposed(order), view.transposed(order)))[1]
 
 
-def emit_map(kernel: Map, k: Emitter) -> None:
+def emit_pointwise(kernel: Pointwise, emitter: Emitter) -> None:
     store = in_memory_order(kernel.store)
     shape, source = store.view.shape, store.copied
-    if source is not None and (patch := choose_patch(source, store.view, k.target.vector_bytes)):
-        return _emit_copy(patch, k)
-    lanes, cost = k.lanes_for(store.epilogue), formula_cost(store.epilogue)
+    if source is not None and (patch := choose_copy_block(source, store.view, emitter.target.vector_bytes)):
+        return _emit_copy(patch, emitter)
+    lanes, cost = emitter.lanes_for(store.epilogue), formula_cost(store.epilogue)
     across = len(shape) > 1 and any(load.strides[-2] == 1 != load.strides[-1] != 0 for load in store.epilogue.loads)
-    with _each_run(k, shape, TRANSPOSE_BLOCK if across else CHUNK, CHUNK, lanes, cost) as (position, start, count):
+    with _each_run(emitter, shape, TRANSPOSE_BLOCK if across else CHUNK, CHUNK, lanes, cost) as (
+        position,
+        start,
+        count,
+    ):
         if source is not None and source.dtype in SHORT_FLOATS:  # Widening them would change the bits of a NaN.
-            with k.f.loop(start, start + count) as column:
-                k.at(store.view, [*position, column]).store(k.at(source, [*position, column]).load())
+            with emitter.f.loop(start, start + count) as column:
+                emitter.at(store.view, [*position, column]).store(emitter.at(source, [*position, column]).load())
         else:
-            writer = Writer(k, store, position)
-            k.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
+            writer = EpilogueWriter(emitter, store, position)
+            emitter.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
 
 
-def _emit_copy(patch: Patch, k: Emitter) -> None:
+def _emit_copy(patch: CopyBlock, emitter: Emitter) -> None:
     source, short = patch.source, patch.short
     # The source is read from end to end, since only loads are waited for.
     outer = [axis for axis in memory_order(source.shape, source.strides) if axis not in patch.axes]
     shape, back = permuted(source.shape, [*outer, patch.long]), inverse([*outer, *patch.axes])
     chunk = ceil_divide(4 * CHUNK // source.dtype.itemsize, patch.steps * patch.elements_in_a_step) * patch.steps
-    with _each_run(k, shape, chunk, chunk, patch.steps, patch.moves.cost) as (position, start, count):
+    with _each_run(emitter, shape, chunk, chunk, patch.steps, patch.moves.cost) as (position, start, count):
 
         def copy(column: Any, steps: int) -> None:
             place = [*position, start + column, *[0] * len(short)]
-            replace(patch, steps=steps).emit(k, [place[axis] for axis in back])
+            replace(patch, steps=steps).emit(emitter, [place[axis] for axis in back])
 
-        k.each_vector(count, patch.steps, copy)
+        emitter.each_vector(count, patch.steps, copy)
 
 
 @contextmanager
 def _each_run(
-    k: Emitter, shape: Shape, span: int, chunk: int, lanes: int, cost: int
+    emitter: Emitter, shape: Shape, span: int, chunk: int, lanes: int, cost: int
 ) -> Iterator[tuple[list[Any], Any, Any]]:
     """Loop over runs of at most `span` along the last axis, about `chunk` elements to a unit.
 
     Yields the position on the other axes, and the run's start and length. `cost` is for `lanes` elements.
     """
-    f, (*outer, width) = k.f, shape
+    f, (*outer, width) = emitter.f, shape
     if isinstance(width, int) and width <= span:
         span = width
     height = max(chunk // min(span, max(example(width), 1)), 1) if outer else 1
     grid = (*outer[:-1], ceil_divide(outer[-1], height) if outer else 1, ceil_divide(width, span))
     work = cost * min(height, example(outer[-1]) if outer else 1) * ceil_divide(min(span, example(width)), lanes)
-    with k.each_unit(grid, work) as (*position, block, piece):
+    with emitter.each_unit(grid, work) as (*position, block, piece):
         first, start = block * height, piece * span
-        rows = k.size(outer[-1]) if outer else 1
+        rows = emitter.size(outer[-1]) if outer else 1
         with f.loop(first, f.least(first + height, rows)) as row:
             even = isinstance(width, int) and width % span == 0
-            yield [*position, row] if outer else [], start, span if even else f.least(span, k.size(width) - start)
+            yield [*position, row] if outer else [], start, span if even else f.least(span, emitter.size(width) - start)

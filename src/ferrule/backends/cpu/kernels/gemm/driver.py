@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
-from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles, widening_function
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost, regroup
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, widening_function
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.ir.types import FLOAT32, INT64
@@ -22,7 +22,7 @@ ROWS_TO_HIDE_MEMORY = 16
 
 
 @dataclass(frozen=True)
-class Slide:
+class WindowAxis:
     """A window along one axis. Result `i` reads input `i * stride + tap * dilation - before` for each of `taps`."""
 
     taps: int
@@ -33,19 +33,21 @@ class Slide:
     extent: Size | None
     step: Size
 
-    def reach(self, k: Emitter, result: Any, tap: Any) -> tuple[Any, Value | None]:
+    def reach(self, emitter: Emitter, result: Any, tap: Any) -> tuple[Any, Value | None]:
         """The offset of what is read, and whether it is inside the input (None if it always is)."""
-        index = result * self.stride + tap * self.dilation - k.size(self.before)
-        inside = None if self.extent is None else k.f.value(index).within(k.size(self.extent))
-        return index * k.size(self.step), inside
+        index = result * self.stride + tap * self.dilation - emitter.size(self.before)
+        inside = None if self.extent is None else emitter.f.value(index).within(emitter.size(self.extent))
+        return index * emitter.size(self.step), inside
 
 
-def window_pointer(k: Emitter, start: Pointer, reaches: Sequence[tuple[Any, Value | None]], padding: Pointer) -> Value:
+def window_pointer(
+    emitter: Emitter, start: Pointer, reaches: Sequence[tuple[Any, Value | None]], padding: Pointer
+) -> Value:
     """The address that a tap reads, or `padding` if it falls outside. Offsets may be vectors."""
     address: Value = start.address() + sum(offset for offset, _ in reaches) * start.dtype.itemsize
     for _, inside in reaches:
         if inside is not None:
-            address = k.f.select(inside, address, padding.address())
+            address = emitter.f.select(inside, address, padding.address())
     return address
 
 
@@ -63,7 +65,7 @@ class Blocking:
 
 
 @dataclass(frozen=True)
-class Product(Kernel):
+class Gemm(Kernel):
     """The store's axes are (*batch, *rows, columns).
 
     `left` is (*batch, *rows, depth). Its last row axes may have `slides`, which then stand in for their strides.
@@ -71,18 +73,18 @@ class Product(Kernel):
     """
 
     left: View
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     padding: Address | None
     right: View
-    tile: Tile
+    tile: MicroTile
     blocking: Blocking
 
 
-class Sides:
+class GemmIndexer:
     """Where a product's rows are read and its results written."""
 
-    def __init__(self, kernel: Product, k: Emitter) -> None:
-        self.kernel, self.k = kernel, k
+    def __init__(self, kernel: Gemm, emitter: Emitter) -> None:
+        self.kernel, self.emitter = kernel, emitter
         left, rank = kernel.left, len(kernel.right.shape) - 3
         self.batch, self.row_shape = left.shape[:rank], left.shape[rank:-1]
         self.row_strides = left.strides[rank : len(left.shape) - 1 - len(kernel.slides)]
@@ -95,67 +97,72 @@ class Sides:
 
     def each_tap(self, position: Sequence[Any], row: Any, use: Callable[[Any, Value], None]) -> None:
         """Call `use(tap, address)` for what each tap of one row reads."""
-        k, slides = self.k, self.kernel.slides
-        place = k.unflatten(row, self.row_shape)
-        corner = k.at(self.kernel.left, position) + k.offset(place, self.row_strides)
+        emitter, slides = self.emitter, self.kernel.slides
+        place = emitter.unflatten(row, self.row_shape)
+        corner = emitter.at(self.kernel.left, position) + emitter.offset(place, self.row_strides)
         with ExitStack() as loops:
             reaches, number = [], 0
             for slide, result in zip(slides, place[len(self.row_strides) :], strict=True):
-                tap = loops.enter_context(k.f.loop(0, slide.taps))
-                reaches.append(slide.reach(k, result, tap))
+                tap = loops.enter_context(emitter.f.loop(0, slide.taps))
+                reaches.append(slide.reach(emitter, result, tap))
                 number = tap + number * slide.taps
-            outside = k.pointer(self.kernel.padding) if self.kernel.padding else corner
-            use(number, window_pointer(k, corner, reaches, outside))
+            outside = emitter.pointer(self.kernel.padding) if self.kernel.padding else corner
+            use(number, window_pointer(emitter, corner, reaches, outside))
 
-    def writer(self, item: Any, row: Any) -> Writer:
-        k = self.k
-        return Writer(k, self.store, [*k.unflatten(item, self.store_batch), *k.unflatten(row, self.store_rows)])
+    def writer(self, item: Any, row: Any) -> EpilogueWriter:
+        emitter = self.emitter
+        return EpilogueWriter(
+            emitter, self.store, [*emitter.unflatten(item, self.store_batch), *emitter.unflatten(row, self.store_rows)]
+        )
 
     def finish(self, item: Any, row: Any, height: Any, results: Pointer, chunk: Any, span: int) -> None:
         """Pass `height` rows of results, `span` apart, through the epilogue."""
 
         def copy(width: Any) -> None:
-            with self.k.f.loop(0, height) as offset:
+            with self.emitter.f.loop(0, height) as offset:
                 self.writer(item, row + offset).copy(results + offset * span, chunk * span, width, unroll=2)
 
-        each_width(self.k, chunk, span, self.store.view.shape[-1], copy)
+        each_width(self.emitter, chunk, span, self.store.view.shape[-1], copy)
 
 
-def emit_product(kernel: Product, k: Emitter) -> None:
-    f, tile, right, plan, sides = k.f, kernel.tile, kernel.right, kernel.blocking, Sides(kernel, k)
+def emit_gemm(kernel: Gemm, emitter: Emitter) -> None:
+    f, tile, right, plan, sides = emitter.f, kernel.tile, kernel.right, kernel.blocking, GemmIndexer(kernel, emitter)
     rows, taps, panels, columns = sides.rows, sides.taps, right.shape[-3], kernel.store.view.shape[-1]
     most, span, group = plan.block * tile.rows, plan.chunk * tile.width, tile.arithmetic.group
     blocks, chunks, depth = ceil_divide(rows, most), ceil_divide(panels, plan.chunk), kernel.left.shape[-1] // group
     pieces = (ceil_divide(taps, plan.taps), ceil_divide(depth, plan.steps) if plan.steps else 1)
     is_whole = pieces == (1, 1)
 
-    table = k.scratch(INT64, most * taps)
-    results = k.scratch(tile.arithmetic.sums, (tile.rows if is_whole else most) * span)
-    split, listed = RowSplit(k, k.size(rows), tile), f.variable(-1)
-    panel_tiles = _PanelTiles(k, tile, split, columns, plan.chunk, plan.taps * (plan.steps or depth))
+    table = emitter.scratch(INT64, most * taps)
+    results = emitter.scratch(tile.arithmetic.sums, (tile.rows if is_whole else most) * span)
+    split, listed = RowSplit(emitter, emitter.size(rows), tile), f.variable(-1)
+    panel_tiles = _PanelTiles(emitter, tile, split, columns, plan.chunk, plan.taps * (plan.steps or depth))
     height = min(rows, most) if isinstance(rows, int) else most
     work = right.shape[-2] * (tile.arithmetic.block or 1) // 2 + formula_cost(kernel.store.epilogue)
     grid = (product(sides.batch), *((chunks, blocks) if plan.keeps_panels else (blocks, chunks)))
-    with k.each_unit(grid, max(height, ROWS_TO_HIDE_MEMORY) * plan.chunk * tile.vectors * work) as (item, *pair):
+    with emitter.each_unit(grid, max(height, ROWS_TO_HIDE_MEMORY) * plan.chunk * tile.vectors * work) as (item, *pair):
         chunk, block = pair if plan.keeps_panels else pair[::-1]
-        position = k.unflatten(item, sides.batch)
-        first, end = (n * split.count // k.size(blocks) for n in (block, block + 1))
+        position = emitter.unflatten(item, sides.batch)
+        first, end = (n * split.count // emitter.size(blocks) for n in (block, block + 1))
         top, first_panel = split.start(first), chunk * plan.chunk
-        with f.when(listed.value.differs(key := item * k.size(blocks) + block)):
+        with f.when(listed.value.differs(key := item * emitter.size(blocks) + block)):
             listed.value = key
             with f.loop(top, split.start(end)) as row:
                 sides.each_tap(position, row, lambda tap, address: (table + (tap * most + row - top)).store(address))
 
         even = isinstance(panels, int) and panels % plan.chunk == 0
-        count = plan.chunk if even else f.least(plan.chunk, k.size(panels) - first_panel)
-        last_piece = f.greatest(k.size(product(pieces)), 1) - 1
+        count = plan.chunk if even else f.least(plan.chunk, emitter.size(panels) - first_panel)
+        last_piece = f.greatest(emitter.size(product(pieces)), 1) - 1
         with f.loop(0, last_piece + 1) as piece:
-            tap, step = (0, piece) if taps == 1 else k.unflatten(piece, pieces)
+            tap, step = (0, piece) if taps == 1 else emitter.unflatten(piece, pieces)
             tap, step = tap * plan.taps, step * (plan.steps or 0)
             tap_count = plan.taps if taps % plan.taps == 0 else f.least(plan.taps, taps - tap)
-            steps = f.least(plan.steps, k.size(depth) - step) if plan.steps else k.size(depth)
-            start, stride = k.at(right, [*position, first_panel, tap * k.size(depth) + step]), k.size(right.strides[-3])
-            length = tap_count * steps * k.size(right.shape[-1])
+            steps = f.least(plan.steps, emitter.size(depth) - step) if plan.steps else emitter.size(depth)
+            start, stride = (
+                emitter.at(right, [*position, first_panel, tap * emitter.size(depth) + step]),
+                emitter.size(right.strides[-3]),
+            )
+            length = tap_count * steps * emitter.size(right.shape[-1])
             panel_tiles.prepare(start, stride, count, tap_count * steps)
             with f.loop(first, end) as number:
                 row, tall = split.start(number), split.height(number)
@@ -180,7 +187,7 @@ def emit_product(kernel: Product, k: Emitter) -> None:
                             adds=piece,
                             taps=(tap_count, most),
                             skip=step * tile.row_step,
-                            panel_step=k.size(right.strides[-2]) if tile.panel_step is None else 0,
+                            panel_step=emitter.size(right.strides[-2]) if tile.panel_step is None else 0,
                             ahead=tiles.fetch_share(following, size, taken, *turn),
                         )
                 with f.when(f.value(piece).equals(last_piece)):
@@ -190,39 +197,43 @@ def emit_product(kernel: Product, k: Emitter) -> None:
 class _PanelTiles:
     """Narrowed panels are widened in registers for a few rows, and once into scratch memory for more."""
 
-    def __init__(self, k: Emitter, tile: Tile, split: RowSplit, columns: Size, chunk: int, steps: Size) -> None:
-        self.k, self.tile = k, tile
+    def __init__(
+        self, emitter: Emitter, tile: MicroTile, split: RowSplit, columns: Size, chunk: int, steps: Size
+    ) -> None:
+        self.emitter, self.tile = emitter, tile
         self.widens: Any = tile.arithmetic.is_narrowed and split.count > (1 if tile.arithmetic.block else 2)
         if self.widens is not True:
-            self.direct = Tiles(k, tile, split.heights, columns)
+            self.direct = MicroKernelTable(emitter, tile, split.heights, columns)
         if self.widens is not False:
-            self.wide = Tiles(k, tile.widened, split.heights, columns)
-            self.widen = k.functions([widening_function(tile, k.target)])[0]
+            self.wide = MicroKernelTable(emitter, tile.widened, split.heights, columns)
+            self.widen = emitter.functions([widening_function(tile, emitter.target)])[0]
             self.size = steps * tile.arithmetic.group * tile.width
-            self.panels = k.scratch(FLOAT32, chunk * self.size)
+            self.panels = emitter.scratch(FLOAT32, chunk * self.size)
 
     def prepare(self, start: Pointer, stride: Any, count: Any, steps: Any) -> None:
-        f = self.k.f
+        f = self.emitter.f
         if self.widens is not False:
             with f.when(self.widens), f.loop(0, count) as index:
-                f.call_address(self.widen, start + index * stride, steps, self.panels + index * self.k.size(self.size))
+                f.call_address(
+                    self.widen, start + index * stride, steps, self.panels + index * self.emitter.size(self.size)
+                )
 
-    def choices(self, start: Pointer, stride: Any, index: Any) -> Iterator[tuple[Tiles, Pointer, int]]:
+    def choices(self, start: Pointer, stride: Any, index: Any) -> Iterator[tuple[MicroKernelTable, Pointer, int]]:
         """Tiles, their panel and their steps to one stored step. What is built for each runs only if it applies."""
-        f = self.k.f
+        f = self.emitter.f
         if self.widens is not True:
             with f.when(self.widens is False or ~self.widens):
                 yield self.direct, start + index * stride, 1
         if self.widens is not False:
             with f.when(self.widens):
-                yield self.wide, self.panels + index * self.k.size(self.size), self.tile.arithmetic.group
+                yield self.wide, self.panels + index * self.emitter.size(self.size), self.tile.arithmetic.group
 
 
-def each_width(k: Emitter, chunk: Any, span: int, columns: Size, finish: Any) -> None:
+def each_width(emitter: Emitter, chunk: Any, span: int, columns: Size, finish: Any) -> None:
     """Call `finish(width)` for this chunk of columns, with the width as a constant wherever it can be."""
-    f = k.f
+    f = emitter.f
     if not isinstance(columns, int):
-        finish(f.least(span, k.size(columns) - chunk * span))
+        finish(f.least(span, emitter.size(columns) - chunk * span))
     elif columns <= span or columns % span == 0:
         finish(min(span, columns))
     else:

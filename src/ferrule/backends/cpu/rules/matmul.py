@@ -8,18 +8,18 @@ from dataclasses import replace
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels import matrix_unit
-from ferrule.backends.cpu.kernels.dot import BFLOAT_PAIRS, BYTE_QUADS, Arithmetic
-from ferrule.backends.cpu.kernels.product import ROWS_TO_HIDE_MEMORY, Blocking, Product, Slide
-from ferrule.backends.cpu.kernels.tile import Tile, choose_tile
-from ferrule.backends.cpu.operands import choose_operands, packed_constant, packed_each_run
-from ferrule.backends.cpu.reductions import reduced
-from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.cpu.kernels.gemm import amx as matrix_unit
+from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, Blocking, Gemm, WindowAxis
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
+from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
+from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
+from ferrule.codegen.scalar import register_type
 from ferrule.ir import Array, DType, Node, Output, Shape, Size
 from ferrule.ir.sizes import ceil_divide, example, fixed, product
 from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
+from ferrule.lower.reductions import reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, temporary
 from ferrule.ops.quantization import BlockProduct
@@ -42,7 +42,7 @@ DEPTH_FOR_A_ROW = 6
 MAX_PARTS = 16
 
 
-def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide], threads: int) -> Blocking:
+def choose_blocking(left: View, right: View, tile: MicroTile, slides: Sequence[WindowAxis], threads: int) -> Blocking:
     batch_rank, arithmetic = len(right.shape) - 3, tile.arithmetic
     batch, rows = (max(example(product(part)), 1) for part in (left.shape[:batch_rank], left.shape[batch_rank:-1]))
     if not isinstance(product(left.shape[batch_rank:-1]), int):
@@ -77,7 +77,7 @@ def choose_blocking(left: View, right: View, tile: Tile, slides: Sequence[Slide]
     return Blocking(block, 1, keeps_panels, 1, -(-_even_share(steps, max(PIECE_BYTES // step_bytes, 1)) // 4) * 4)
 
 
-def _matrix_unit_blocking(tiles: int, right: View, threads: int) -> Blocking:
+def _amx_blocking(tiles: int, right: View, threads: int) -> Blocking:
     """Every unit copies its rows and reads its panels, so the larger side is the one that is shared out."""
     panels, steps = map(fixed, right.shape[-3:-1])
     most = max(3 * CACHE_BYTES // (4 * steps * matrix_unit.SIDE), 1)
@@ -90,13 +90,13 @@ def _even_share(count: int, most: int) -> int:
     return math.ceil(count / math.ceil(count / most))
 
 
-def emit_product(
+def emit_gemm(
     lowering: Lowering,
     result: View,
     left: View,
     right: View,
-    tile: Tile,
-    slides: Sequence[Slide] = (),
+    tile: MicroTile,
+    slides: Sequence[WindowAxis] = (),
     padding: int = 0,
 ) -> None:
     outside = None
@@ -105,11 +105,11 @@ def emit_product(
     rows = example(product(left.shape[len(right.shape) - 3 : -1]))
     tiles, threads = max(math.ceil(rows / tile.rows), 1), lowering.device.threads
     if tile.rows == matrix_unit.SIDE:
-        kind: type[Product] = matrix_unit.MatrixProduct
-        blocking = _matrix_unit_blocking(tiles, right, threads)
+        kind: type[Gemm] = matrix_unit.AmxGemm
+        blocking = _amx_blocking(tiles, right, threads)
         tile = replace(tile, fetches=min(math.ceil(matrix_unit.SIDE / min(blocking.block, tiles)), 16))
     else:
-        kind, blocking = Product, choose_blocking(left, right, tile, slides, threads)
+        kind, blocking = Gemm, choose_blocking(left, right, tile, slides, threads)
         if tile.panel_step is not None:
             tile = tile.fetching(tiles if blocking.keeps_panels else min(tiles, blocking.block))
         elif blocking.keeps_panels:  # Nothing is fetched ahead, so every row should meet a panel while it is near.
@@ -135,11 +135,11 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
     return operands.corrected(sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
 
 
-def snug_tile(lowering: Lowering, dtype: DType, columns: Size) -> Tile:
+def snug_tile(lowering: Lowering, dtype: DType, columns: Size) -> MicroTile:
     """No wider than the columns, since spare ones would be filled on every run."""
     target = lowering.device.target
     vectors = ceil_divide(columns, target.lanes(dtype.itemsize)) if isinstance(columns, int) else 4
-    return choose_tile(target, Arithmetic.plain(dtype), columns, vectors)
+    return choose_tile(target, GemmTypes.plain(dtype), columns, vectors)
 
 
 def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows: Size, shape: Shape) -> Formula:
@@ -188,7 +188,7 @@ def _multiply_unpacked(lowering: Lowering, left: Formula, right: View, result: V
     return Formula.of(result)
 
 
-def _as_panels(matrix: View, tile: Tile) -> View:
+def _as_panels(matrix: View, tile: MicroTile) -> View:
     *batch, depth, columns = matrix.shape
     shape = (*batch, ceil_divide(columns, tile.width), depth, tile.width)
     return View(matrix.address, shape, (*matrix.strides[:-2], tile.width, *matrix.strides[-2:]))
@@ -198,7 +198,7 @@ def lower_block_product(lowering: Lowering, node: Node) -> Formula:
     op, value = node.op, node.output()
     assert isinstance(op, BlockProduct)
     packed, scales, zeros = (_stored_array(source) for source in node.sources[1:])
-    arithmetic = Arithmetic(FLOAT32, FLOAT32, packed.dtype, packed.shape[-1] * 8 // op.bits, op.bits)
+    arithmetic = GemmTypes(FLOAT32, FLOAT32, packed.dtype, packed.shape[-1] * 8 // op.bits, op.bits)
     left = lowering.formulas[node.sources[0]].cast(FLOAT32)
     left = left.broadcast((1, *left.shape))
     tile = product_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
@@ -222,27 +222,27 @@ def _stored_array(value: Output) -> Array:
     return np.broadcast_to(np.asarray(compact(value)), value.static_shape)
 
 
-def product_tile(lowering: Lowering, arithmetic: Arithmetic, rows: Size, columns: Size) -> Tile:
+def product_tile(lowering: Lowering, arithmetic: GemmTypes, rows: Size, columns: Size) -> MicroTile:
     is_large = min(example(rows), example(columns)) >= matrix_unit.LINES
-    if lowering.device.has_matrix_unit and arithmetic in (BYTE_QUADS, BFLOAT_PAIRS) and is_large:
-        return matrix_unit.matrix_tile(arithmetic)
+    if lowering.device.has_amx and arithmetic in (BYTE_QUADS, BFLOAT_PAIRS) and is_large:
+        return matrix_unit.amx_tile(arithmetic)
     tile = choose_tile(lowering.device.target, arithmetic, columns)
     if rows in (1, 2) and isinstance(columns, int) and columns < FEW_PANELS * tile.width:
         return choose_tile(lowering.device.target, arithmetic, columns, most_vectors=2)
     return tile
 
 
-def _across_the_grain(left: Formula, tile: Tile, columns: Size) -> View | None:
+def _transposed_in_place(left: Formula, tile: MicroTile, columns: Size) -> View | None:
     """A transposed left side, if it is better read in place than copied. A weight's gradient has one."""
     view = left.as_view()
-    if view is None or tile.arithmetic != Arithmetic.plain(view.dtype) or view.strides[-2] != 1:
+    if view is None or tile.arithmetic != GemmTypes.plain(view.dtype) or view.strides[-2] != 1:
         return None
     is_cheap = example(columns) <= 4 * tile.width or example(view.shape[-1]) <= ROWS_TO_PACK_FOR
     return view if is_cheap and isinstance(view.strides[-1], int) and view.strides[-1] > 1 else None
 
 
-def _multiply(lowering: Lowering, formula: Formula, right: View, tile: Tile, result: View) -> Formula:
-    shape, across = result.shape, _across_the_grain(formula, tile, result.shape[-1])
+def _multiply(lowering: Lowering, formula: Formula, right: View, tile: MicroTile, result: View) -> Formula:
+    shape, across = result.shape, _transposed_in_place(formula, tile, result.shape[-1])
     right = right.broadcast((*shape[:-2], *right.shape[-3:]))
     if (spare := -formula.shape[-1] % tile.arithmetic.group) != 0:
         none = (0,) * len(formula.shape)
@@ -255,5 +255,5 @@ def _multiply(lowering: Lowering, formula: Formula, right: View, tile: Tile, res
     # Leading axes over which the right side does not change are just more rows.
     batch = max((axis + 1 for axis in range(len(shape) - 2) if right.strides[axis] != 0), default=0)
     right = View(right.address, (*shape[:batch], *right.shape[-3:]), (*right.strides[:batch], *right.strides[-3:]))
-    emit_product(lowering, result, left, right, tile)
+    emit_gemm(lowering, result, left, right, tile)
     return Formula.of(result)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost, regroup
-from ferrule.backends.cpu.kernels.product import Slide, window_pointer
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost, regroup
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis, window_pointer
+from ferrule.codegen import scalar
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.ir.types import INT64
 from ferrule.lower.steps import Kernel
@@ -21,21 +21,21 @@ MAX_UNROLLED_TAPS = 9
 
 
 @dataclass(frozen=True)
-class Window(Kernel):
+class DepthwiseWindow(Kernel):
     """The store's axes are (batch, *space, channels). `weights`, if there are any, are (taps, channels)."""
 
     source: View
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     weights: View | None
     combine: str
 
 
-def emit_window(kernel: Window, k: Emitter) -> None:
-    f, source, weights, dtype = k.f, kernel.source, kernel.weights, kernel.source.dtype
+def emit_depthwise_window(kernel: DepthwiseWindow, emitter: Emitter) -> None:
+    f, source, weights, dtype = emitter.f, kernel.source, kernel.weights, kernel.source.dtype
     *outer, width, channels = kernel.store.view.shape
     *leading, last = kernel.slides
     _, store, _ = regroup([1] * len(kernel.store.view.shape), kernel.store)
-    lanes = k.target.lanes(dtype.itemsize)
+    lanes = emitter.target.lanes(dtype.itemsize)
     group = ceil_divide(width, ceil_divide(width, GROUP)) if isinstance(width, int) else GROUP
     # A line is a run of taps along the last axis that is written out. The other taps are looped over.
     unrolled = last.taps if last.taps <= MAX_UNROLLED_TAPS and last.dilation <= 2 else 1
@@ -45,25 +45,25 @@ def emit_window(kernel: Window, k: Emitter) -> None:
     spacing, pitch = (last.stride, 1) if unrolled > 1 else (1, last.stride)
     entries = ceil_divide(reach, 4) * 4
 
-    table, sums = k.scratch(INT64, lines * entries), k.scratch(dtype, group * channels)
-    padding, nothing = k.scratch(dtype, channels), neutral(kernel.combine, dtype)
-    k.each_vector(k.size(channels), lanes, lambda c, n: (padding + c).store(f.constant(nothing, dtype, n)))
+    table, sums = emitter.scratch(INT64, lines * entries), emitter.scratch(dtype, group * channels)
+    padding, nothing = emitter.scratch(dtype, channels), neutral(kernel.combine, dtype)
+    emitter.each_vector(emitter.size(channels), lanes, lambda c, n: (padding + c).store(f.constant(nothing, dtype, n)))
     cost = group * ceil_divide(channels, lanes) * (lines * unrolled // 2 + 1 + formula_cost(store.epilogue))
-    with k.each_unit((*outer, ceil_divide(width, group)), cost) as (item, *place, number):
-        first, image = number * group, k.at(source, [item])
+    with emitter.each_unit((*outer, ceil_divide(width, group)), cost) as (item, *place, number):
+        first, image = number * group, emitter.at(source, [item])
         with f.loop(0, lines) as line:
-            *taps, tap = k.unflatten(line, line_shape)
-            reaches = [slide.reach(k, *pair) for slide, *pair in zip(leading, place, taps, strict=True)]
-            index = f.ramp(entries) * pitch + (first * last.stride + tap * last.dilation - k.size(last.before))
+            *taps, tap = emitter.unflatten(line, line_shape)
+            reaches = [slide.reach(emitter, *pair) for slide, *pair in zip(leading, place, taps, strict=True)]
+            index = f.ramp(entries) * pitch + (first * last.stride + tap * last.dilation - emitter.size(last.before))
             # The group may overhang the last result, so its taps are checked even where no padding is.
-            across = (index * k.size(last.step), index.within(k.size(source.shape[-2])))
-            table[line * entries] = window_pointer(k, image, [*reaches, across], padding)
+            across = (index * emitter.size(last.step), index.within(emitter.size(source.shape[-2])))
+            table[line * entries] = window_pointer(emitter, image, [*reaches, across], padding)
 
         def sum_channels(channel: Any, count: int) -> None:
             totals = [f.variable(f.constant(nothing, dtype, count)) for _ in range(group)]
             with f.loop(0, lines) as line:
                 factors = [
-                    k.at(weights, [line * unrolled + t, channel]).load(count) for t in range(unrolled) if weights
+                    emitter.at(weights, [line * unrolled + t, channel]).load(count) for t in range(unrolled) if weights
                 ]
                 for entry in range(reach):
                     uses = [
@@ -80,8 +80,10 @@ def emit_window(kernel: Window, k: Emitter) -> None:
                         else:
                             totals[i].value = scalar.compute(kernel.combine, totals[i].value, value)
             for i, total in enumerate(totals):
-                sums[i * k.size(channels) + channel] = total.value
+                sums[i * emitter.size(channels) + channel] = total.value
 
-        k.each_vector(k.size(channels), lanes, sum_channels)
-        with f.loop(0, f.least(group, k.size(width) - first)) as i:
-            Writer(k, store, [item, *place, first + i]).copy(sums + i * k.size(channels), 0, k.size(channels), unroll=2)
+        emitter.each_vector(emitter.size(channels), lanes, sum_channels)
+        with f.loop(0, f.least(group, emitter.size(width) - first)) as i:
+            EpilogueWriter(emitter, store, [item, *place, first + i]).copy(
+                sums + i * emitter.size(channels), 0, emitter.size(channels), unroll=2
+            )

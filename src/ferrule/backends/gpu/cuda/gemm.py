@@ -6,11 +6,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ferrule.backends.cpu.scalar import UINT32
 from ferrule.backends.gpu.cuda.warps import CHUNK, LANES, SIDE, SharedTile, Warps, results_bytes
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.backends.gpu.kernels.product import Product
-from ferrule.backends.gpu.kernels.window import reach
+from ferrule.backends.gpu.kernels.depthwise import reach
+from ferrule.backends.gpu.kernels.gemm import Gemm
+from ferrule.codegen.scalar import UINT32
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.ir.types import INT64
@@ -60,16 +60,16 @@ def tensor_tiles(processors: int, batch: Size, rows: Size, columns: Size) -> lis
 
 
 @dataclass(frozen=True)
-class TensorProduct(Product):
+class TensorCoreGemm(Gemm):
     """`right` is (*batch, columns, terms). Both sides are short floats, in aligned chunks along their last axes."""
 
 
-def emit_tensor_product(kernel: TensorProduct, k: GpuEmitter) -> None:
-    f, tile, shape = k.f, TensorTile(*kernel.tile), kernel.store.view.shape
-    terms, columns = k.size(kernel.terms), k.size(shape[-1])
+def emit_tensor_core_gemm(kernel: TensorCoreGemm, emitter: GpuEmitter) -> None:
+    f, tile, shape = emitter.f, TensorTile(*kernel.tile), kernel.store.view.shape
+    terms, columns = emitter.size(kernel.terms), emitter.size(shape[-1])
     grid = (*shape[: kernel.batch], ceil_divide(product(kernel.rows), tile.height), ceil_divide(shape[-1], tile.width))
-    *batch, block, panel = k.each_group(grid, tile.down * tile.across * LANES)
-    warps = Warps(k, kernel.left.dtype, tile.shared_bytes)
+    *batch, block, panel = emitter.each_group(grid, tile.down * tile.across * LANES)
+    warps = Warps(emitter, kernel.left.dtype, tile.shared_bytes)
     top, left = block * tile.height, panel * tile.width
 
     def tiles(step: Any) -> tuple[SharedTile, SharedTile]:
@@ -80,16 +80,16 @@ def emit_tensor_product(kernel: TensorProduct, k: GpuEmitter) -> None:
     chunk, stride = warps.thread % (tile.depth // CHUNK), f.group // (tile.depth // CHUNK)
     first = warps.thread // (tile.depth // CHUNK)
     my_rows, my_columns = ([first + row for row in range(0, count, stride)] for count in (tile.height, tile.width))
-    row_starts = [kernel.row_start(k, batch, top + row.to(INT64)) for row in my_rows]
-    column_starts = [k.at(kernel.right, [*batch, f.least(left + n.to(INT64), columns - 1)]) for n in my_columns]
+    row_starts = [kernel.row_start(emitter, batch, top + row.to(INT64)) for row in my_rows]
+    column_starts = [emitter.at(kernel.right, [*batch, f.least(left + n.to(INT64), columns - 1)]) for n in my_columns]
 
     def fetch(step: Any) -> None:
         with f.when(f.value(step * tile.depth) < terms):
             (lefts, rights), term = tiles(step), chunk.to(INT64) * CHUNK + step * tile.depth
-            *taps, channel = k.unflatten(term, (*(slide.taps for slide in kernel.slides), kernel.left.shape[-1]))
+            *taps, channel = emitter.unflatten(term, (*(slide.taps for slide in kernel.slides), kernel.left.shape[-1]))
             exists = term < terms
             for row, (start, place) in zip(my_rows, row_starts, strict=True):
-                offset, inside = reach(k, kernel.slides, place, taps)
+                offset, inside = reach(emitter, kernel.slides, place, taps)
                 warps.copy(
                     lefts.place(row, chunk), start, offset + channel, exists if inside is None else exists & inside
                 )
@@ -102,7 +102,7 @@ def emit_tensor_product(kernel: TensorProduct, k: GpuEmitter) -> None:
     sums = [warps.zeros(width) for _ in range(height // SIDE)]
     with f.loop(0, tile.stages - 1) as step:
         fetch(step)
-    with f.loop(0, k.size(ceil_divide(kernel.terms, tile.depth))) as step:
+    with f.loop(0, emitter.size(ceil_divide(kernel.terms, tile.depth))) as step:
         warps.wait(tile.stages - 2)  # After which nobody reads the stage that is filled next.
         fetch(step + tile.stages - 1)
         lefts, rights = tiles(step)

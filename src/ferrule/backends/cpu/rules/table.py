@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu import convolution, derivatives, products, requantize
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
-from ferrule.backends.cpu.kernels.dot import Arithmetic
-from ferrule.backends.cpu.kernels.grouped import Collecting, Grouping
-from ferrule.backends.cpu.kernels.ordered import Ranking, RunningTotal, Scattering
-from ferrule.backends.cpu.kernels.reduce import RowWise
-from ferrule.backends.cpu.kernels.tile import choose_tile
-from ferrule.backends.cpu.quantized import ByteProduct
-from ferrule.backends.cpu.reductions import axes_last, reduced
-from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
+from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
+from ferrule.backends.cpu.kernels.ordered import PrefixScan, ScatterKernel, TopK
+from ferrule.backends.cpu.kernels.reduce import RowNormalize
+from ferrule.backends.cpu.kernels.segments import BuildSegments, SegmentReduce
+from ferrule.backends.cpu.rules import conv as convolution
+from ferrule.backends.cpu.rules import conv_backward as derivatives
+from ferrule.backends.cpu.rules import matmul as products
+from ferrule.codegen.scalar import register_type
 from ferrule.ir import Node, Size
 from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.ir.types import BOOL, FLOAT32, INT64, is_float
 from ferrule.llvm.builder import UINT8
 from ferrule.lower.formula import Formula, counting
-from ferrule.lower.lowering import Lowering, Rule, lower_append
+from ferrule.lower.lowering import Lowering, LoweringRule, lower_append
+from ferrule.lower.reductions import axes_last, reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import dense_view, inverse, permuted, temporary
 from ferrule.ops.checks import broadcast_shapes
@@ -26,6 +27,8 @@ from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.layers import MaskedAttention
 from ferrule.ops.quantization import BlockProduct
 from ferrule.ops.state import Append
+from ferrule.passes import requantize
+from ferrule.passes.integer_gemm import IntegerGemm
 
 # Narrower rows are scattered in less time than it takes to group them.
 LEAST_GROUPED_WIDTH = 16
@@ -41,7 +44,7 @@ def lower_reduce(lowering: Lowering, node: Node) -> Formula:
     return reduced(lowering, _widened(lowering, node), node.op.axes, node.op.combine).cast(node.output().dtype)
 
 
-def lower_row_wise(lowering: Lowering, node: Node) -> Formula | None:
+def lower_row_normalize(lowering: Lowering, node: Node) -> Formula | None:
     op, source, value = node.op, _widened(lowering, node), node.output()
     assert isinstance(op, ops.Softmax | ops.Normalize)
     axes = (op.axis,) if isinstance(op, ops.Softmax) else op.axes
@@ -52,9 +55,9 @@ def lower_row_wise(lowering: Lowering, node: Node) -> Formula | None:
     rows = lowering.reshaped(source.transposed(order), (*shape[:rank], product(shape[rank:])))
     result = temporary(source.dtype, rows.shape)
     if isinstance(op, ops.Softmax):
-        lowering.emit(RowWise(Store.plain(result), rows, "softmax"))
+        lowering.emit(RowNormalize(Store.plain(result), rows, "softmax"))
     else:
-        lowering.emit(RowWise(Store.plain(result), rows, "center" if op.centered else "scale", op.epsilon))
+        lowering.emit(RowNormalize(Store.plain(result), rows, "center" if op.centered else "scale", op.epsilon))
     return Formula.of(dense_view(result.address.buffer, shape).transposed(inverse(order))).cast(value.dtype)
 
 
@@ -65,9 +68,7 @@ def lower_along_axis(lowering: Lowering, node: Node) -> Formula:
     result = temporary(INT64 if isinstance(op, ops.ArgSort) else source.dtype, value.shape, source.natural_order())
     store, source = Store.plain(result.transposed(order)), source.transposed(order)
     lowering.emit(
-        Ranking(store, source, op.descending)
-        if isinstance(op, ops.ArgSort)
-        else RunningTotal(store, source, op.combine)
+        TopK(store, source, op.descending) if isinstance(op, ops.ArgSort) else PrefixScan(store, source, op.combine)
     )
     return Formula.of(result).cast(value.dtype)
 
@@ -88,7 +89,7 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
         updates = updates.cast(result.dtype).broadcast(shape)
         if not shape:
             updates, offsets = updates.broadcast((1,)), offsets.broadcast((1,))
-        lowering.emit(Scattering(Store.plain(result), updates, offsets, op.combine, bool(slices)))
+        lowering.emit(ScatterKernel(Store.plain(result), updates, offsets, op.combine, bool(slices)))
     return Formula.of(result).cast(original.dtype)
 
 
@@ -96,18 +97,18 @@ def _scatter_by_groups(
     lowering: Lowering, node: Node, combine: str, original: Formula, updates: Formula, index: Formula
 ) -> Formula:
     rows, width, count = original.shape[0], product(original.shape[1:]), product(index.shape)
-    key = (Grouping, index, rows)  # Every layer of a graph network has the same edges.
+    key = (BuildSegments, index, rows)  # Every layer of a graph network has the same edges.
     if is_new := key not in lowering.copies:
         lowering.copies[key] = temporary(INT64, (rows + 2 + count,))
     bounds, members = lowering.copies[key].narrowed(0, 0, rows + 2), lowering.copies[key].narrowed(0, rows + 2, count)
     if is_new:
         numbers = counting(temporary(INT64, (rows,)))
         targets = numbers.gathered(0, [lowering.reshaped(index, (count,))], (count,), str(node))
-        lowering.emit(Grouping(Store.plain(bounds), targets, members))
+        lowering.emit(BuildSegments(Store.plain(bounds), targets, members))
     result = temporary(register_type(original.dtype), (rows, width))
     first = lowering.reshaped(original, result.shape).cast(result.dtype)
     updates = lowering.reshaped(updates, (count, width)).cast(result.dtype)
-    lowering.emit(Collecting(Store.plain(result), first, updates, bounds, members, combine))
+    lowering.emit(SegmentReduce(Store.plain(result), first, updates, bounds, members, combine))
     return Formula.of(dense_view(result.address.buffer, original.shape)).cast(original.dtype)
 
 
@@ -145,7 +146,7 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         key_view, value_view = (view.narrowed(rank - 3, 0, 1) for view in (key_view, value_view))
         masks = [mask.transposed(swap) for mask in masks]
     *batch, count, _ = stored.shape
-    tile = choose_tile(target, Arithmetic.plain(FLOAT32), _query_span(count, lanes, target.registers))
+    tile = choose_tile(target, GemmTypes.plain(FLOAT32), _query_span(count, lanes, target.registers))
     mask_view = None
     for mask in masks:
         mask = mask.transposed((*range(rank - 2), rank - 1, rank - 2))
@@ -169,8 +170,8 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     return Formula.of(result).cast(value.dtype)
 
 
-def lower_byte_product(lowering: Lowering, node: Node) -> Formula:
-    assert isinstance(node.op, ByteProduct)
+def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
+    assert isinstance(node.op, IntegerGemm)
     return (convolution.lower_conv if isinstance(node.op.product, ops.Conv) else products.lower_matmul)(lowering, node)
 
 
@@ -178,9 +179,9 @@ def has_rule(node: Node) -> bool:
     return products.has_block_kernel(node) if isinstance(node.op, BlockProduct) else type(node.op) in RULES
 
 
-RULES: dict[type, Rule] = {
+RULES: dict[type, LoweringRule] = {
     Append: lower_append,
-    ByteProduct: lower_byte_product,
+    IntegerGemm: lower_integer_gemm,
     ops.Quantize: requantize.lower_quantize,
     requantize.ScaleAndShift: requantize.lower_scale_and_shift,
     BlockProduct: products.lower_block_product,
@@ -191,8 +192,8 @@ RULES: dict[type, Rule] = {
     PoolWinners: derivatives.lower_winners,
     Unpool: derivatives.lower_unpool,
     ops.Reduce: lower_reduce,
-    ops.Softmax: lower_row_wise,
-    ops.Normalize: lower_row_wise,
+    ops.Softmax: lower_row_normalize,
+    ops.Normalize: lower_row_normalize,
     ops.Cumulative: lower_along_axis,
     ops.ArgSort: lower_along_axis,
     ops.Scatter: lower_scatter,

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels import dot
-from ferrule.backends.cpu.kernels.dot import INT8, INT16, Arithmetic
-from ferrule.backends.cpu.kernels.tile import Tile
-from ferrule.backends.cpu.quantized import ByteProduct
-from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.cpu.kernels.gemm import types as dot
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile
+from ferrule.backends.cpu.kernels.gemm.types import INT8, INT16, GemmTypes
+from ferrule.codegen.scalar import register_type
 from ferrule.ir import Array, DType, Node, Size
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, SHORT_FLOATS
@@ -20,6 +19,7 @@ from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
 from ferrule.lower.views import View, temporary
 from ferrule.ops import MatMul
+from ferrule.passes.integer_gemm import IntegerGemm
 
 # With no more rows than this a product waits for its weights, so narrow ones are worth widening in registers.
 FEW_ROWS = 16
@@ -29,7 +29,7 @@ LARGE_BYTES = 256 << 10
 
 @dataclass(frozen=True)
 class Operands:
-    arithmetic: Arithmetic
+    arithmetic: GemmTypes
     left: Formula
     right: Formula
     # The right side's elements, if it is constant.
@@ -54,7 +54,7 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
     dtype = register_type(node.output().dtype)
     few_rows = weights is not None and example(rows) <= FEW_ROWS
     run = right.shape[-2 if isinstance(getattr(node.op, "product", node.op), MatMul) else 1]
-    if isinstance(node.op, ByteProduct):
+    if isinstance(node.op, IntegerGemm):
         zero = zeros[0] if not zeros[0].computes else Formula.of(lowering.stored(zeros[0]))
         if weights is None:  # A single weight is written into the code.
             weights = np.broadcast_to(right.as_number(), right.shape)  # type: ignore[arg-type]
@@ -68,7 +68,7 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
         left = apply("subtract", INT16, [left.cast(INT16), zero.cast(INT16).broadcast(left.shape)])
         arithmetic = replace(dot.short_arithmetic(device.target), panels=INT8 if in_bytes and few_rows else INT16)
         return Operands(arithmetic, left, right, weights)
-    arithmetic = Arithmetic.plain(dtype)
+    arithmetic = GemmTypes.plain(dtype)
     if weights is not None and dtype == FLOAT32:
         if device.half and may_group and dot.has_bfloat_pairs(device.target):
             arithmetic = dot.bfloat_arithmetic(device.target, run)
@@ -99,13 +99,13 @@ def lossless_type(weights: Array, may_use_float16: bool) -> DType:
 
 
 def packed_constant(
-    lowering: Lowering, weights: Array, tile: Tile, arrange: Callable[[Array], Array], form: Hashable
+    lowering: Lowering, weights: Array, tile: MicroTile, arrange: Callable[[Array], Array], form: Hashable
 ) -> View:
     """Panels of `arrange(weights)`, which is (..., depth, columns)."""
     return constant_view(lowering.device.weights.panels(weights, tile, arrange, form))
 
 
-def packed_each_run(lowering: Lowering, matrix: Formula, tile: Tile) -> View:
+def packed_each_run(lowering: Lowering, matrix: Formula, tile: MicroTile) -> View:
     """Panels of a matrix (..., depth, columns) that is not constant."""
     dtype = tile.arithmetic.panels
     matrix = matrix.cast(dtype)

@@ -15,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Emitter, Writer, regroup
-from ferrule.backends.cpu.kernels.product import Slide, each_width, window_pointer
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, regroup
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis, each_width, window_pointer
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit
 from ferrule.backends.cpu.kernels.reduce import across_lanes
-from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles
+from ferrule.codegen import scalar
 from ferrule.ir import Array
 from ferrule.ir.sizes import ceil_divide, fixed, product
 from ferrule.ir.types import FLOAT32, INT32, INT64
@@ -95,17 +95,17 @@ class Winograd(Kernel):
     """
 
     source: View
-    slides: tuple[Slide, Slide]
+    slides: tuple[WindowAxis, WindowAxis]
     zeros: Address
     weights: View
     direct: View
     gains: Address
-    tile: Tile
+    tile: MicroTile
     block: int
 
 
-def emit_winograd(kernel: Winograd, k: Emitter) -> None:
-    f, tile, lanes = k.f, kernel.tile, kernel.tile.lanes
+def emit_winograd(kernel: Winograd, emitter: Emitter) -> None:
+    f, tile, lanes = emitter.f, kernel.tile, kernel.tile.lanes
     batch, height, width, columns = kernel.store.view.shape
     _, store, _ = regroup([1] * 4, kernel.store)
     depth, panels = fixed(kernel.weights.shape[1]) // POINTS, kernel.weights.shape[0]
@@ -115,21 +115,28 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
     # One line more than needed, so that the 36 planes do not all fall into the same cache sets.
     input_plane, result_plane = most * depth + 16, most * tile.width + 16
 
-    pixels, table, uneven = k.scratch(INT64, POINTS * most), k.scratch(INT64, POINTS * most), k.scratch(INT64, most)
-    inputs, results = k.scratch(FLOAT32, POINTS * input_plane), k.scratch(FLOAT32, POINTS * result_plane)
-    halfway, patch_results = k.scratch(FLOAT32, POINTS * lanes), k.scratch(FLOAT32, RESULTS * RESULTS * tile.width)
-    split = RowSplit(k, k.size(patches), tile)
-    tiles = Tiles(k, tile, split.heights, columns)
-    direct_tiles = Tiles(k, replace(tile, fetches=0), {RESULTS}, columns)
+    pixels, table, uneven = (
+        emitter.scratch(INT64, POINTS * most),
+        emitter.scratch(INT64, POINTS * most),
+        emitter.scratch(INT64, most),
+    )
+    inputs, results = emitter.scratch(FLOAT32, POINTS * input_plane), emitter.scratch(FLOAT32, POINTS * result_plane)
+    halfway, patch_results = (
+        emitter.scratch(FLOAT32, POINTS * lanes),
+        emitter.scratch(FLOAT32, RESULTS * RESULTS * tile.width),
+    )
+    split = RowSplit(emitter, emitter.size(patches), tile)
+    tiles = MicroKernelTable(emitter, tile, split.heights, columns)
+    direct_tiles = MicroKernelTable(emitter, replace(tile, fetches=0), {RESULTS}, columns)
     energies = [f.variable(f.constant(0, FLOAT32, lanes)) for _ in range(CELLS * CELLS)]
     with f.loop(0, POINTS) as point, f.loop(0, most) as row:
         table[point * most + row] = (inputs + (point * input_plane + row * depth)).address()
 
     def stored_extent(y: Any, x: Any) -> tuple[Any, Any]:
-        return f.least(RESULTS, k.size(height) - y * RESULTS), f.least(RESULTS, k.size(width) - x * RESULTS)
+        return f.least(RESULTS, emitter.size(height) - y * RESULTS), f.least(RESULTS, emitter.size(width) - x * RESULTS)
 
     def transform_channels(corners: Pointer, target: Any, channel: Any, count: int) -> None:
-        gains = (k.pointer(kernel.gains) + channel).load(count)
+        gains = (emitter.pointer(kernel.gains) + channel).load(count)
         for i in range(SIDE):
             row = [(f.pointer(corners[i * SIDE + j], FLOAT32) + channel).load(count) for j in range(SIDE)]
             for j, pixel in enumerate(row):
@@ -143,23 +150,25 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
                 (target + (j * input_plane + channel))[i * SIDE * input_plane] = value
 
     transformed = f.variable(-1)
-    with k.each_unit((blocks, panels), most * POINTS * depth * tile.vectors // 2) as (block, number):
-        first, end = (n * split.count // k.size(blocks) for n in (block, block + 1))
+    with emitter.each_unit((blocks, panels), most * POINTS * depth * tile.vectors // 2) as (block, number):
+        first, end = (n * split.count // emitter.size(blocks) for n in (block, block + 1))
         top, bottom = split.start(first), split.start(end)
         with f.when(transformed.value.differs(block)), f.loop(top, bottom) as patch:
             transformed.value = block
-            (item, y, x), corners = k.unflatten(patch, patch_grid), pixels + (patch - top) * POINTS
+            (item, y, x), corners = emitter.unflatten(patch, patch_grid), pixels + (patch - top) * POINTS
             with f.loop(0, SIDE) as i:
-                reaches = [kernel.slides[0].reach(k, y, i), kernel.slides[1].reach(k, x, f.ramp(SIDE))]
-                corners[i * SIDE] = window_pointer(k, k.at(kernel.source, [item]), reaches, k.pointer(kernel.zeros))
+                reaches = [kernel.slides[0].reach(emitter, y, i), kernel.slides[1].reach(emitter, x, f.ramp(SIDE))]
+                corners[i * SIDE] = window_pointer(
+                    emitter, emitter.at(kernel.source, [item]), reaches, emitter.pointer(kernel.zeros)
+                )
             target = inputs + (patch - top) * depth
             for energy in energies:
                 energy.value = 0
-            k.each_vector(depth, lanes, partial(transform_channels, corners, target))
+            emitter.each_vector(depth, lanes, partial(transform_channels, corners, target))
             uneven[patch - top] = _is_uneven([energy.value for energy in energies], *stored_extent(y, x)).to(INT64)
 
         with f.loop(0, POINTS) as point, f.loop(first, end) as index:
-            row, panel = split.start(index) - top, k.at(kernel.weights, [number, point * depth])
+            row, panel = split.start(index) - top, emitter.at(kernel.weights, [number, point * depth])
             following = panel + max(depth, 128) * tile.width
             ahead = tiles.fetch_share(following, depth * tile.width * 4, depth, index - first, end - first)
             sums = results + (point * result_plane + row * tile.width)
@@ -167,7 +176,7 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
             tiles.multiply(split.height(index), rows, depth, panel, sums, tile.width, number=number, ahead=ahead)
 
         with f.loop(top, bottom) as patch:
-            item, y, x = k.unflatten(patch, patch_grid)
+            item, y, x = emitter.unflatten(patch, patch_grid)
             with f.loop(0, f.least(tile.width, columns - number * tile.width), lanes) as channel:
                 sums = results + ((patch - top) * tile.width + channel)
                 rows = [[(sums + (i * SIDE + j) * result_plane).load(lanes) for j in range(SIDE)] for i in range(SIDE)]
@@ -179,7 +188,7 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
                     RESULTS,
                     pixels + ((patch - top) * POINTS + (i + tap_row) * SIDE),
                     depth,
-                    k.at(kernel.direct, [number, tap_row * 3 * depth]),
+                    emitter.at(kernel.direct, [number, tap_row * 3 * depth]),
                     patch_results + i * RESULTS * tile.width,
                     tile.width,
                     number=number,
@@ -191,7 +200,7 @@ def emit_winograd(kernel: Winograd, k: Emitter) -> None:
                 tall, wide = stored_extent(y, x)
                 with f.loop(0, tall) as i, f.loop(0, wide) as j:
                     source = patch_results + (i * RESULTS + j) * tile.width
-                    writer = Writer(k, store, [item, y * RESULTS + i, x * RESULTS + j])
+                    writer = EpilogueWriter(emitter, store, [item, y * RESULTS + i, x * RESULTS + j])
                     writer.copy(source, number * tile.width, count, tile.vectors)
 
-            each_width(k, number, tile.width, columns, finish)
+            each_width(emitter, number, tile.width, columns, finish)

@@ -6,12 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost
-from ferrule.backends.cpu.kernels.elementwise import CHUNK
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost
+from ferrule.backends.cpu.kernels.pointwise.elementwise import CHUNK
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.llvm.builder import Index
-from ferrule.lower.formula import Load, Site
-from ferrule.lower.steps import Kernel, Map, Plan, Step, Store, leaves
+from ferrule.lower.formula import ErrorSite, Load
+from ferrule.lower.steps import Kernel, Plan, Pointwise, Step, Store, leaves
 from ferrule.lower.views import Address, Buffer, dense_view
 
 # A formula up to this cost is computed again by each reader, which is quicker than a trip through memory.
@@ -19,29 +19,29 @@ CHEAP = 40
 
 
 @dataclass(frozen=True)
-class MapsTogether(Kernel):
+class MultiOutputPointwise(Kernel):
     """Stores of one axis. Those in `earlier` come first, and a later one may read the element that they just wrote."""
 
     earlier: tuple[Store, ...]
 
 
-def emit_maps_together(kernel: MapsTogether, k: Emitter) -> None:
+def emit_multi_output(kernel: MultiOutputPointwise, emitter: Emitter) -> None:
     stores, (count,) = (*kernel.earlier, kernel.store), kernel.store.view.shape
-    lanes = k.lanes_for(*(store.epilogue for store in stores))
+    lanes = emitter.lanes_for(*(store.epilogue for store in stores))
     cost = sum(formula_cost(store.epilogue) for store in stores) * (CHUNK // lanes)
-    with k.each_unit((ceil_divide(count, CHUNK),), cost) as (piece,):
-        writers, start = [Writer(k, store, []) for store in stores], piece * CHUNK
+    with emitter.each_unit((ceil_divide(count, CHUNK),), cost) as (piece,):
+        writers, start = [EpilogueWriter(emitter, store, []) for store in stores], piece * CHUNK
 
         def write(column: Index, width: int) -> None:
             for writer in writers:
                 writer.write(start + column, width)
 
-        k.each_vector(k.f.least(CHUNK, k.size(count) - start), lanes, write)
+        emitter.each_vector(emitter.f.least(CHUNK, emitter.size(count) - start), lanes, write)
 
 
 def _flat(step: Step) -> Store | None:
     """A map as one axis, if it fills a whole buffer and reads only scalars and whole buffers, in the same order."""
-    if type(step.action) is not Map or any(isinstance(leaf, Site) for leaf in leaves(step.action)):
+    if type(step.action) is not Pointwise or any(isinstance(leaf, ErrorSite) for leaf in leaves(step.action)):
         return None
     view, count = step.action.store.view, product(step.action.store.view.shape)
     epilogue, buffer = step.action.store.epilogue.reshaped((count,)), view.address.buffer
@@ -82,15 +82,16 @@ def _joined(steps: Sequence[Step], stores: list[Store], mentions: Counter[Buffer
         else:
             kept.append(store)
     return Step(
-        MapsTogether(kept[-1], tuple(kept[:-1])), tuple(dict.fromkeys(x for step in steps for x in step.origins))
+        MultiOutputPointwise(kept[-1], tuple(kept[:-1])),
+        tuple(dict.fromkeys(x for step in steps for x in step.origins)),
     )
 
 
-def join_last_maps(plan: Plan) -> Plan:
+def fuse_multi_output(plan: Plan) -> Plan:
     """Each group of maps that share a buffer runs where the last of them stood."""
     mentions = Counter(buffer for step in plan.steps for buffer in step.buffers)
     steps, tail = list(plan.steps), list[Step]()
-    while steps and type(steps[-1].action) is Map:
+    while steps and type(steps[-1].action) is Pointwise:
         tail.append(steps.pop())
     flat = {step: _flat(step) for step in tail}
     result = []
@@ -104,7 +105,7 @@ def join_last_maps(plan: Plan) -> Plan:
             if store and stores and _may_join(store, stores, passed, overwritten):
                 members, stores = [step, *members], [store, *stores]
             else:
-                assert isinstance(step.action, Map)
+                assert isinstance(step.action, Pointwise)
                 tail.append(step)
                 passed.update(step.buffers)
                 overwritten.add(step.action.store.view.address.buffer)

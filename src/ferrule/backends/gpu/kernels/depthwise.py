@@ -7,10 +7,10 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu import scalar
-from ferrule.backends.cpu.emitter import Writer
-from ferrule.backends.cpu.kernels.product import Slide
+from ferrule.backends.cpu.emitter import EpilogueWriter
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
 from ferrule.backends.gpu.emitter import GpuEmitter
+from ferrule.codegen import scalar
 from ferrule.llvm.builder import Index, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import View
@@ -18,53 +18,53 @@ from ferrule.ops.reduction import neutral
 
 
 def reach(
-    k: GpuEmitter, slides: Sequence[Slide], place: Sequence[Index], taps: Sequence[Index]
+    emitter: GpuEmitter, slides: Sequence[WindowAxis], place: Sequence[Index], taps: Sequence[Index]
 ) -> tuple[Any, Value | None]:
     """The offset of what one tap sees from one place of the result, and whether that lies inside (None: always)."""
     offset: Any = 0
     inside = None
     for slide, position, tap in zip(slides, place, taps, strict=True):
-        index = k.f.value(position * slide.stride + tap * slide.dilation - k.size(slide.before))
-        offset = offset + index * k.size(slide.step)
+        index = emitter.f.value(position * slide.stride + tap * slide.dilation - emitter.size(slide.before))
+        offset = offset + index * emitter.size(slide.step)
         if slide.extent is not None:
-            within = index.within(k.size(slide.extent))
+            within = index.within(emitter.size(slide.extent))
             inside = within if inside is None else inside & within
     return offset, inside
 
 
 @dataclass(frozen=True)
-class Window(Kernel):
+class DepthwiseWindow(Kernel):
     """The store's axes are (batch, *space, channels). `weights`, if there are any, are (*taps, channels)."""
 
     source: View
-    slides: tuple[Slide, ...]
+    slides: tuple[WindowAxis, ...]
     weights: View | None
     combine: str
 
 
-def emit_window(kernel: Window, k: GpuEmitter) -> None:
-    f, source, weights = k.f, kernel.source, kernel.weights
+def emit_depthwise_window(kernel: DepthwiseWindow, emitter: GpuEmitter) -> None:
+    f, source, weights = emitter.f, kernel.source, kernel.weights
     *outer, channels = kernel.store.view.shape
     dtype = scalar.register_type(source.dtype)
-    with k.each_unit((*outer, 1 if k.target.is_processor else channels)) as (item, *place, first):
-        writer, nothing = Writer(k, kernel.store, [item, *place]), neutral(kernel.combine, dtype)
+    with emitter.each_unit((*outer, 1 if emitter.target.is_processor else channels)) as (item, *place, first):
+        writer, nothing = EpilogueWriter(emitter, kernel.store, [item, *place]), neutral(kernel.combine, dtype)
 
         def combine(channel: Any, lanes: int) -> None:
             total = f.variable(empty := f.constant(nothing, dtype, lanes))
             with ExitStack() as loops:
                 taps = [loops.enter_context(f.loop(0, slide.taps)) for slide in kernel.slides]
-                offset, inside = reach(k, kernel.slides, place, taps)
+                offset, inside = reach(emitter, kernel.slides, place, taps)
                 seen = f.variable(empty)
                 with f.when(True if inside is None else inside):
-                    seen.value = k.widened(k.at(source, [item]) + offset + channel, source.dtype, lanes)
+                    seen.value = emitter.widened(emitter.at(source, [item]) + offset + channel, source.dtype, lanes)
                 if weights is None:
                     total.value = scalar.compute(kernel.combine, total.value, seen.value)
                 else:
-                    factor = k.widened(k.at(weights, [*taps, channel]), weights.dtype, lanes)
+                    factor = emitter.widened(emitter.at(weights, [*taps, channel]), weights.dtype, lanes)
                     total.value = f.multiply_add(seen.value, factor, total.value)
             writer.write(channel, lanes, total.value)
 
-        if k.target.is_processor:
-            k.each_vector(k.size(channels), k.target.lanes(dtype.itemsize), combine)
+        if emitter.target.is_processor:
+            emitter.each_vector(emitter.size(channels), emitter.target.lanes(dtype.itemsize), combine)
         else:
             combine(first, 1)

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.cpu.emitter import CACHE_LINE, Emitter, formula_cost
-from ferrule.backends.cpu.kernels.dot import BFLOAT_PAIRS, BYTE_QUADS, INT8, Arithmetic
-from ferrule.backends.cpu.kernels.product import Product, Sides
-from ferrule.backends.cpu.kernels.tile import Tile
+from ferrule.backends.cpu.kernels.gemm.driver import Gemm, GemmIndexer
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile
+from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, INT8, GemmTypes
 from ferrule.ir.sizes import ceil_divide, fixed, product
 from ferrule.ir.types import INT32
 from ferrule.llvm import jit
@@ -29,12 +29,12 @@ _REGISTERS = 8
 _ROWS, _COLUMNS = 4, 6  # The first of the two registers for each.
 
 
-def matrix_tile(arithmetic: Arithmetic) -> Tile:
-    return Tile(arithmetic, SIDE, 2, LINES, arithmetic.group, SIDE * arithmetic.group, step_multiple=LINES)
+def amx_tile(arithmetic: GemmTypes) -> MicroTile:
+    return MicroTile(arithmetic, SIDE, 2, LINES, arithmetic.group, SIDE * arithmetic.group, step_multiple=LINES)
 
 
 @dataclass(frozen=True)
-class MatrixProduct(Product):
+class AmxGemm(Gemm):
     pass
 
 
@@ -65,7 +65,7 @@ class _Unit:
     def store(self, register: int, place: Pointer, stride: Index) -> None:
         self._call("tilestored64", [register], place, self.f.value(stride))
 
-    def multiply_add(self, arithmetic: Arithmetic, sums: int, rows: int, columns: int) -> None:
+    def multiply_add(self, arithmetic: GemmTypes, sums: int, rows: int, columns: int) -> None:
         self._call("tdpbusd" if arithmetic == BYTE_QUADS else "tdpbf16ps", [sums, rows, columns])
 
 
@@ -92,7 +92,7 @@ class _EmulatedUnit(_Unit):
         with self.f.loop(0, LINES) as line:
             (place + line * stride).store(self._line(register, line).load(LINE_BYTES))
 
-    def multiply_add(self, arithmetic: Arithmetic, sums: int, rows: int, columns: int) -> None:
+    def multiply_add(self, arithmetic: GemmTypes, sums: int, rows: int, columns: int) -> None:
         with self.f.loop(0, LINES) as row, self.f.loop(0, LINES) as step:
             total = self._line(sums, row).of(arithmetic.sums)
             left = self.f.spread(self._line(rows, row).of(INT32)[step], LINES)
@@ -106,7 +106,7 @@ def _unit(f: Builder, memory: Pointer) -> _Unit:
 
 
 def _multiply(
-    unit: _Unit, tile: Tile, rows: Pointer, pitch: int, panel: Pointer, steps: int, sums: Pointer, ahead: Pointer
+    unit: _Unit, tile: MicroTile, rows: Pointer, pitch: int, panel: Pointer, steps: int, sums: Pointer, ahead: Pointer
 ) -> None:
     """All pointers are to bytes. `sums` gets a square of `SIDE`."""
     f, line = unit.f, 2 * LINE_BYTES
@@ -124,30 +124,30 @@ def _multiply(
         unit.store(2 * i + j, sums + (i * LINES * line + j * LINE_BYTES), line)
 
 
-def emit_matrix_product(kernel: MatrixProduct, k: Emitter) -> None:
-    f, tile, right, plan, sides = k.f, kernel.tile, kernel.right, kernel.blocking, Sides(kernel, k)
+def emit_amx_gemm(kernel: AmxGemm, emitter: Emitter) -> None:
+    f, tile, right, plan, sides = emitter.f, kernel.tile, kernel.right, kernel.blocking, GemmIndexer(kernel, emitter)
     panels, steps = map(fixed, right.shape[-3:-1])
     tap_bytes, row_bytes = fixed(kernel.left.shape[-1]) * kernel.left.dtype.itemsize, 4 * steps
     # An odd number of cache lines, so that a register's lines fall into different sets.
     pitch, most = (row_bytes // LINE_BYTES | 1) * LINE_BYTES, plan.block * SIDE
-    unit = _unit(f, k.scratch(UINT8, _REGISTERS * LINES * LINE_BYTES))
-    copies, results = k.scratch(UINT8, most * pitch), k.scratch(tile.arithmetic.sums, SIDE * SIDE)
-    tiles, copied = (k.size(sides.rows) + SIDE - 1) // SIDE, f.variable(-1)
+    unit = _unit(f, emitter.scratch(UINT8, _REGISTERS * LINES * LINE_BYTES))
+    copies, results = emitter.scratch(UINT8, most * pitch), emitter.scratch(tile.arithmetic.sums, SIDE * SIDE)
+    tiles, copied = (emitter.size(sides.rows) + SIDE - 1) // SIDE, f.variable(-1)
     blocks, chunks = ceil_divide(sides.rows, most), ceil_divide(panels, plan.chunk)
 
     def copy_tap(destination: Pointer, tap: Any, address: Value) -> None:
         source, start = f.pointer(address, UINT8), destination + tap * tap_bytes
-        k.each_vector(
+        emitter.each_vector(
             tap_bytes, LINE_BYTES, lambda offset, count: (start + offset).store((source + offset).load(count))
         )
 
     unit.configure()
     cost = plan.block * plan.chunk * (4 * steps + 2 * SIDE * formula_cost(kernel.store.epilogue))
-    with k.each_unit((product(sides.batch), blocks, chunks), cost) as (item, block, chunk):
-        position = k.unflatten(item, sides.batch)
-        first, end = (n * tiles // k.size(blocks) for n in (block, block + 1))
-        top, bottom = first * SIDE, f.least(end * SIDE, k.size(sides.rows))
-        with f.when(copied.value.differs(key := item * k.size(blocks) + block)):
+    with emitter.each_unit((product(sides.batch), blocks, chunks), cost) as (item, block, chunk):
+        position = emitter.unflatten(item, sides.batch)
+        first, end = (n * tiles // emitter.size(blocks) for n in (block, block + 1))
+        top, bottom = first * SIDE, f.least(end * SIDE, emitter.size(sides.rows))
+        with f.when(copied.value.differs(key := item * emitter.size(blocks) + block)):
             copied.value = key
             with f.loop(top, bottom) as row:
                 destination = copies + (row - top) * pitch
@@ -155,7 +155,7 @@ def emit_matrix_product(kernel: MatrixProduct, k: Emitter) -> None:
                 destination[row_bytes - LINE_BYTES] = f.constant(0, UINT8, LINE_BYTES)
                 sides.each_tap(position, row, lambda tap, address: copy_tap(destination, tap, address))
         with f.loop(chunk * panels // chunks, (chunk + 1) * panels // chunks) as number, f.loop(first, end) as index:
-            panel, row = k.at(right, [*position, number]).of(UINT8), index * SIDE
+            panel, row = emitter.at(right, [*position, number]).of(UINT8), index * SIDE
             share = (index - first) * (steps // LINES * tile.fetches * CACHE_LINE)
             ahead = panel + f.least(share, steps * 2 * LINE_BYTES) + steps * 2 * LINE_BYTES
             _multiply(unit, tile, copies + (row - top) * pitch, pitch, panel, steps, results.of(UINT8), ahead)
@@ -172,7 +172,7 @@ def gives_right_answers(target: Target) -> bool:
         memory, *operands = (f.pointer(argument, UINT8) for argument in f.arguments)
         unit = _unit(f, memory)
         unit.configure()
-        _multiply(unit, matrix_tile(arithmetic), operands[0], 4 * SIDE, operands[1], SIDE, operands[2], memory)
+        _multiply(unit, amx_tile(arithmetic), operands[0], 4 * SIDE, operands[1], SIDE, operands[2], memory)
         unit.release()
         left, right = rng.integers(0, 256, (SIDE, SIDE, group)), rng.integers(-128, 128, (SIDE, SIDE, group))
         arrays = [

@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, Row, Writer
-from ferrule.backends.cpu.kernels.product import each_width
-from ferrule.backends.cpu.kernels.tile import RowSplit, Tile, Tiles
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator
+from ferrule.backends.cpu.kernels.gemm.driver import each_width
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit
 from ferrule.ir import Shape
 from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.ir.types import INT64
@@ -24,7 +24,7 @@ BLOCK_TILES = 32
 
 
 @dataclass(frozen=True)
-class Correlation(Kernel):
+class ConvBackwardWeights(Kernel):
     """The store is (parts, groups, *window, inputs, outputs). Each part is the sum over its share of the pixels.
 
     `corner` is the first window, as (groups, *window, inputs), and `moves` the strides from it to the others.
@@ -34,51 +34,56 @@ class Correlation(Kernel):
     corner: View
     moves: Shape
     gradient: Formula
-    tile: Tile
+    tile: MicroTile
 
 
-def emit_correlation(kernel: Correlation, k: Emitter) -> None:
-    f, tile, corner, dtype = k.f, kernel.tile, kernel.corner, kernel.corner.dtype
+def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) -> None:
+    f, tile, corner, dtype = emitter.f, kernel.tile, kernel.corner, kernel.corner.dtype
     parts, groups, *_, columns = kernel.store.view.shape
     row_shape, line_shape, length = corner.shape[1:], kernel.gradient.shape[1:-2], kernel.gradient.shape[-2]
     rows, lines = example(product(row_shape)), product(line_shape)
-    split = RowSplit(k, rows, tile)
+    split = RowSplit(emitter, rows, tile)
     blocks, most = ceil_divide(split.count, BLOCK_TILES), min(split.count, BLOCK_TILES) * tile.rows
     together = max(PIECE_BYTES // (max(example(length), 1) * tile.width * dtype.itemsize), 1)
-    tiles = Tiles(k, tile, split.heights, columns)
-    starts, table = k.scratch(INT64, most), k.scratch(INT64, together * most)
-    sums, panel = k.scratch(dtype, most * tile.width), k.scratch(dtype, together * length * tile.width)
+    tiles = MicroKernelTable(emitter, tile, split.heights, columns)
+    starts, table = emitter.scratch(INT64, most), emitter.scratch(INT64, together * most)
+    sums, panel = emitter.scratch(dtype, most * tile.width), emitter.scratch(dtype, together * length * tile.width)
     zero = f.constant(0, dtype, tile.lanes)
     cost = ceil_divide(lines, parts) * length * (most // 2 + 2) * tile.vectors + most * 10
 
-    with k.each_unit((parts, groups, ceil_divide(columns, tile.width), blocks), cost) as (part, group, number, block):
+    with emitter.each_unit((parts, groups, ceil_divide(columns, tile.width), blocks), cost) as (
+        part,
+        group,
+        number,
+        block,
+    ):
         first, end = (n * split.count // blocks for n in (block, block + 1))
         top, left = split.start(first), number * tile.width
         height = split.start(end) - top
         with f.loop(0, height) as row:
-            starts[row] = k.at(corner, [group, *k.unflatten(top + row, row_shape)]).address()
+            starts[row] = emitter.at(corner, [group, *emitter.unflatten(top + row, row_shape)]).address()
         with f.loop(0, height * tile.width, tile.lanes) as offset:
             sums[offset] = zero
 
         def prepare(slot: Any, line: Any) -> None:
-            place = k.unflatten(line, line_shape)
-            shift = k.offset(place, kernel.moves) * dtype.itemsize
-            k.each_vector(height, 4, lambda i, n: (table + (slot * most + i)).store((starts + i).load(n) + shift))
+            place = emitter.unflatten(line, line_shape)
+            shift = emitter.offset(place, kernel.moves) * dtype.itemsize
+            emitter.each_vector(height, 4, lambda i, n: (table + (slot * most + i)).store((starts + i).load(n) + shift))
 
             def pack(width: int) -> None:
-                with f.loop(0, k.size(length)) as pixel:
+                with f.loop(0, emitter.size(length)) as pixel:
                     source, target = (
-                        Row(k, kernel.gradient, [group, *place, pixel]),
-                        panel + (slot * k.size(length) + pixel) * tile.width,
+                        RowEvaluator(emitter, kernel.gradient, [group, *place, pixel]),
+                        panel + (slot * emitter.size(length) + pixel) * tile.width,
                     )
                     if width % tile.lanes:  # Stray bits in the spare lanes could be slow subnormal numbers.
                         target[width - width % tile.lanes] = zero
                     for start in range(0, width, tile.lanes):
                         target[start] = source.compute(left + start, min(tile.lanes, width - start))
 
-            each_width(k, number, tile.width, columns, pack)
+            each_width(emitter, number, tile.width, columns, pack)
 
-        begin, stop = (n * k.size(lines) // k.size(parts) for n in (part, part + 1))
+        begin, stop = (n * emitter.size(lines) // emitter.size(parts) for n in (part, part + 1))
         with f.loop(begin, stop, together) as line:
             count = f.least(together, stop - line)
             with f.loop(0, count) as slot:
@@ -88,7 +93,7 @@ def emit_correlation(kernel: Correlation, k: Emitter) -> None:
                 tiles.multiply(
                     split.height(index),
                     table + row,
-                    k.size(length),
+                    emitter.size(length),
                     panel,
                     sums + row * tile.width,
                     tile.width,
@@ -98,5 +103,7 @@ def emit_correlation(kernel: Correlation, k: Emitter) -> None:
                 )
 
         with f.loop(0, height) as row:
-            writer = Writer(k, kernel.store, [part, group, *k.unflatten(top + row, row_shape)])
-            each_width(k, number, tile.width, columns, lambda width: writer.copy(sums + row * tile.width, left, width))
+            writer = EpilogueWriter(emitter, kernel.store, [part, group, *emitter.unflatten(top + row, row_shape)])
+            each_width(
+                emitter, number, tile.width, columns, lambda width: writer.copy(sums + row * tile.width, left, width)
+            )

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.convolution import channels_first, channels_last, slides_over
-from ferrule.backends.cpu.kernels.product import Slide
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
 from ferrule.backends.cpu.kernels.reduce import Reduction
-from ferrule.backends.cpu.quantized import ByteProduct
-from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.cpu.rules.conv import channels_first, channels_last, window_axes
 from ferrule.backends.gpu import tuning
-from ferrule.backends.gpu.kernels.product import LocalProduct, RegisterProduct
-from ferrule.backends.gpu.kernels.window import Window
+from ferrule.backends.gpu.kernels.depthwise import DepthwiseWindow
+from ferrule.backends.gpu.kernels.gemm import RegisterGemm, SharedMemoryGemm
+from ferrule.codegen.scalar import register_type
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Node, Output
 from ferrule.ir.sizes import ceil_divide, fixed, product
@@ -24,13 +23,14 @@ from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, permuted, temporary
+from ferrule.passes.integer_gemm import IntegerGemm
 
 # On a GPU, a product of no more rows is a reduction: a tile would leave most of the device idle.
 FEW_ROWS = 2
 
 
 @dataclass(frozen=True)
-class Sides:
+class Operands:
     """`zero` is still to be taken off `left`. `weights` are the right side's elements, if it is constant."""
 
     left: Formula
@@ -45,15 +45,15 @@ class Sides:
         return apply("subtract", wide, [self.left.cast(wide), self.zero.cast(wide).broadcast(self.left.shape)])
 
 
-def sides_of(lowering: Lowering, node: Node) -> Sides:
+def sides_of(lowering: Lowering, node: Node) -> Operands:
     left, *zeros, right = (lowering.formulas[source] for source in node.sources)
     weights = lowering.constant_array(right)
     if weights is not None:
-        if isinstance(node.op, ByteProduct) and weights.min() >= -128 and weights.max() <= 127:
+        if isinstance(node.op, IntegerGemm) and weights.min() >= -128 and weights.max() <= 127:
             weights = weights.astype(np.int8)
         elif lowering.device.half and weights.dtype == FLOAT32 and np.abs(weights).max() <= np.finfo(FLOAT16).max:
             weights = weights.astype(FLOAT16)
-    sides = Sides(left, zeros[0] if zeros else None, right, weights)
+    sides = Operands(left, zeros[0] if zeros else None, right, weights)
     # A processor spreads each element of the left side over a vector straight from memory, so it must be ready.
     return replace(sides, left=sides.centered(), zero=None) if lowering.device.target.is_processor else sides
 
@@ -75,11 +75,11 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         weights = None if sides.weights is None else sides.weights.reshape([fixed(size) for size in matrices])
         sides = replace(sides, right=lowering.reshaped(sides.right, matrices), weights=weights)
         left = lowering.view(sides.left)
-        emit_product(lowering, result, batch, left.broadcast((*shape[:-1], left.shape[-1])), (), sides)
+        emit_gemm(lowering, result, batch, left.broadcast((*shape[:-1], left.shape[-1])), (), sides)
     return Formula.of(result).cast(value.dtype)
 
 
-def _emit_dots(lowering: Lowering, sides: Sides, result: View) -> None:
+def _emit_dots(lowering: Lowering, sides: Operands, result: View) -> None:
     if sides.weights is None:
         rank = len(sides.right.shape)
         right = lowering.view(sides.right).transposed((*range(rank - 2), rank - 1, rank - 2))
@@ -93,8 +93,8 @@ def _emit_dots(lowering: Lowering, sides: Sides, result: View) -> None:
     lowering.emit(Reduction(Store.plain(result), terms, "add", right.is_contiguous_along(-1)))
 
 
-def emit_product(
-    lowering: Lowering, result: View, batch: int, left: View, slides: tuple[Slide, ...], sides: Sides
+def emit_gemm(
+    lowering: Lowering, result: View, batch: int, left: View, slides: tuple[WindowAxis, ...], sides: Operands
 ) -> None:
     """The right side is (*batch, terms, columns), where an axis of the batch may have size 1."""
     target, leading = lowering.device.target, result.shape[:batch]
@@ -109,7 +109,7 @@ def emit_product(
         if any(slide.extent is not None for slide in slides):
             zeros = constant_view(np.zeros(fixed(left.shape[-1]), left.dtype)).address
         right = right.broadcast((*leading, *right.shape[-3:]))
-        lowering.emit(RegisterProduct(store, batch, left, slides, right, result.dtype, tile, key, zeros))
+        lowering.emit(RegisterGemm(store, batch, left, slides, right, result.dtype, tile, key, zeros))
         return
     if not (tiles := tuning.local_tiles(target, result.dtype, count, rows, columns)):
         raise UnsupportedError(f"a product needs groups of 4 work-items, and {target.processor} cannot run them")
@@ -120,10 +120,10 @@ def emit_product(
         number = sides.zero.as_number()
         zero = (lowering.view(sides.zero) if number is None else constant_view(np.array([number]))).address
     right = right.broadcast((*leading, terms, columns))
-    lowering.emit(LocalProduct(store, batch, left, slides, right, result.dtype, tile, key, zero))
+    lowering.emit(SharedMemoryGemm(store, batch, left, slides, right, result.dtype, tile, key, zero))
 
 
-def _panels(lowering: Lowering, sides: Sides, width: int) -> View:
+def _panels(lowering: Lowering, sides: Operands, width: int) -> View:
     """The right side as (*batch, panels, terms, width). The last panel is filled up with zeros."""
     *batch, terms, columns = sides.right.shape
     rank, count = len(batch), ceil_divide(columns, width)
@@ -156,7 +156,9 @@ def lower_pool(lowering: Lowering, node: Node) -> Formula:
     op, value = node.op, node.output()
     assert isinstance(op, ops.Pool)
     source, result, back = _channels_last(lowering, lowering.formulas[node.sources[0]], value)
-    lowering.emit(Window(Store.plain(result), source, tuple(slides_over(op, source, op.window)), None, op.combine))
+    lowering.emit(
+        DepthwiseWindow(Store.plain(result), source, tuple(window_axes(op, source, op.window)), None, op.combine)
+    )
     return back
 
 
@@ -168,14 +170,14 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
         return Formula.filled(value.shape, 0, value.dtype)
     sides, groups, rank = sides_of(lowering, node), op.groups, value.rank
     source, result, back = _channels_last(lowering, sides.left, value)
-    slides = tuple(slides_over(op, source, window))
+    slides = tuple(window_axes(op, source, window))
     if depth == 1 and outputs == groups > 1:
         order = (*range(1, rank - 1), 0)
         if sides.weights is None:
             taps = lowering.view(lowering.reshaped(sides.right, (outputs, *window)).transposed(order), contiguous=-1)
         else:
             taps = constant_view(np.ascontiguousarray(sides.weights[:, 0].transpose(order)))
-        lowering.emit(Window(Store.plain(result), source, slides, taps, "add"))
+        lowering.emit(DepthwiseWindow(Store.plain(result), source, slides, taps, "add"))
         return back
 
     grouped, order = (groups, outputs // groups, depth, *window), (0, *range(3, rank + 1), 2, 1)
@@ -188,5 +190,5 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     strides = (depth * (groups > 1), source.strides[0], *(0 for _ in slides), 1)
     left = View(source.address, (groups, *result.shape[:-1], depth), strides)
     by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))
-    emit_product(lowering, by_group, 1, left, slides, sides)
+    emit_gemm(lowering, by_group, 1, left, slides, sides)
     return back

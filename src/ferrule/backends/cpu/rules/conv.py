@@ -9,15 +9,15 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.kernels import winograd
-from ferrule.backends.cpu.kernels.dot import Arithmetic
-from ferrule.backends.cpu.kernels.product import Slide
-from ferrule.backends.cpu.kernels.tile import choose_tile
-from ferrule.backends.cpu.kernels.window import Window
-from ferrule.backends.cpu.operands import Operands, choose_operands, packed_constant, packed_each_run
-from ferrule.backends.cpu.products import CACHE_BYTES, emit_product, product_tile, snug_tile
-from ferrule.backends.cpu.scalar import register_type
-from ferrule.backends.cpu.weights import pad_axis
+from ferrule.backends.cpu.kernels.conv import winograd
+from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
+from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
+from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
+from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
+from ferrule.backends.cpu.packing import pad_axis
+from ferrule.backends.cpu.rules.matmul import CACHE_BYTES, emit_gemm, product_tile, snug_tile
+from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
+from ferrule.codegen.scalar import register_type
 from ferrule.ir import Array, Node, Output, Shape
 from ferrule.ir.sizes import example, fixed, product
 from ferrule.ir.types import FLOAT32
@@ -42,12 +42,12 @@ def channels_first(formula: Formula) -> Formula:
     return formula.transposed((0, rank - 1, *range(1, rank - 1)))
 
 
-def slides_over(op: Windowed, source: View, window: Sequence[int]) -> list[Slide]:
+def window_axes(op: Windowed, source: View, window: Sequence[int]) -> list[WindowAxis]:
     axes = zip(
         window, op.strides, op.dilations, op.before, op.after, source.shape[1:], source.strides[1:], strict=False
     )
     return [
-        Slide(taps, stride, dilation, before, None if (before, after) == (0, 0) else extent, step)
+        WindowAxis(taps, stride, dilation, before, None if (before, after) == (0, 0) else extent, step)
         for taps, stride, dilation, before, after, extent, step in axes
     ]
 
@@ -70,7 +70,9 @@ def _lower_window(
     pixels = lowering.formulas[node.sources[0]].transposed(order).cast(dtype)
     source = lowering.view(_repeated_channels(lowering, pixels, repeats), contiguous=-1)
     result = temporary(dtype, permuted(value.shape, order))
-    lowering.emit(Window(Store.plain(result), source, tuple(slides_over(op, source, window)), weights, combine))
+    lowering.emit(
+        DepthwiseWindow(Store.plain(result), source, tuple(window_axes(op, source, window)), weights, combine)
+    )
     return channels_first(Formula.of(result)).cast(value.dtype)
 
 
@@ -129,20 +131,20 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
         right = packed_constant(lowering, operands.weights, tile, by_tap, ("taps", groups))
     if depth < FEW_CHANNELS and groups == 1 and window[-1] > 1 and op.dilations[-1] == 1:
         source = lowering.padded(operands.left, (0, *op.before, 0), (0, *op.after, spare), operands.padding)
-        slides = slides_over(replace(op, before=none, after=none), source, [*window[:-1], 1])
+        slides = window_axes(replace(op, before=none, after=none), source, [*window[:-1], 1])
         depth *= window[-1]
     else:
         if spare:
             source = lowering.padded(operands.left, (0, *none, 0), (0, *none, spare))
         else:
             source = lowering.view(operands.left, contiguous=-1)
-        slides = slides_over(op, source, window)
+        slides = window_axes(op, source, window)
     strides: Shape = (source.strides[0], *(slide.stride * slide.step for slide in slides))
     if all(slide.taps == 1 and slide.extent is None for slide in slides):
         slides = []
     left = View(source.address, (groups, *result.shape[:-1], depth), (depth * (groups > 1), *strides, 1))
     by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))
-    emit_product(lowering, by_group, left, right, tile, slides, operands.padding)
+    emit_gemm(lowering, by_group, left, right, tile, slides, operands.padding)
 
 
 def suits_winograd(value: Output) -> bool:
@@ -159,10 +161,10 @@ def suits_winograd(value: Output) -> bool:
 def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: Array, result: View) -> None:
     source = lowering.view(formula, contiguous=-1)
     outputs, depth = weights.shape[:2]
-    tile = choose_tile(lowering.device.target, Arithmetic.plain(FLOAT32), outputs)
+    tile = choose_tile(lowering.device.target, GemmTypes.plain(FLOAT32), outputs)
     packed = packed_constant(lowering, weights, tile, winograd.transform_weights, "winograd")
     rows, columns = (
-        Slide(winograd.SIDE, winograd.RESULTS, 1, before, extent, step)
+        WindowAxis(winograd.SIDE, winograd.RESULTS, 1, before, extent, step)
         for before, extent, step in zip(op.before, source.shape[1:], source.strides[1:], strict=False)
     )
     block = min(max(CACHE_BYTES // (winograd.POINTS * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)

@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from ferrule.backends.cpu.convolution import channels_first, channels_last, slides_over
-from ferrule.backends.cpu.kernels.correlation import BLOCK_TILES, Correlation
-from ferrule.backends.cpu.kernels.unpool import Unpooling, Winners
-from ferrule.backends.cpu.products import snug_tile
-from ferrule.backends.cpu.reductions import reduced
-from ferrule.backends.cpu.scalar import register_type
+from ferrule.backends.cpu.kernels.conv.backward_weights import BLOCK_TILES, ConvBackwardWeights
+from ferrule.backends.cpu.kernels.conv.pool_backward import PoolArgmax, PoolBackward
+from ferrule.backends.cpu.rules.conv import channels_first, channels_last, window_axes
+from ferrule.backends.cpu.rules.matmul import snug_tile
+from ferrule.codegen.scalar import register_type
 from ferrule.ir import Node, Output, Shape
 from ferrule.ir.sizes import ceil_divide, example, fixed, product
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering
+from ferrule.lower.reductions import reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, permuted, temporary, without_unit_strides
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
@@ -34,7 +34,7 @@ def lower_winners(lowering: Lowering, node: Node) -> Formula:
     assert isinstance(op, PoolWinners)
     source = lowering.view(_pixels(lowering, node.sources[0]), contiguous=-1)
     result = temporary(value.dtype, permuted(value.shape, channels_last(value.rank)))
-    lowering.emit(Winners(Store.plain(result), source, tuple(slides_over(op, source, op.window))))
+    lowering.emit(PoolArgmax(Store.plain(result), source, tuple(window_axes(op, source, op.window))))
     return channels_first(Formula.of(result))
 
 
@@ -43,8 +43,8 @@ def lower_unpool(lowering: Lowering, node: Node) -> Formula:
     assert isinstance(op, Unpool)
     values, *winners = (lowering.view(_pixels(lowering, source), contiguous=-1) for source in node.sources)
     result = temporary(values.dtype, permuted(value.shape, channels_last(value.rank)))
-    slides = tuple(slides_over(op, result, op.window))
-    lowering.emit(Unpooling(Store.plain(result), values, winners[0] if winners else None, slides))
+    slides = tuple(window_axes(op, result, op.window))
+    lowering.emit(PoolBackward(Store.plain(result), values, winners[0] if winners else None, slides))
     return channels_first(Formula.of(result)).cast(value.dtype)
 
 
@@ -86,7 +86,7 @@ def _correlated(lowering: Lowering, corner: View, moves: Shape, gradient: Formul
     parts = max(min(math.ceil(ENOUGH_UNITS / units), pixels // LEAST_PIXELS_IN_A_PART), 1)
     # With inputs ahead of taps, the weights' own layout is one plain transpose away.
     result = temporary(corner.dtype, (parts, *corner.shape, columns), (0, 1, rank, *range(2, rank), rank + 1))
-    lowering.emit(Correlation(Store.plain(result), corner, moves, gradient, tile))
+    lowering.emit(ConvBackwardWeights(Store.plain(result), corner, moves, gradient, tile))
     sums = Formula.of(result) if parts == 1 else reduced(lowering, Formula.of(result), (0,), "add")
     return lowering.reshaped(sums, result.shape[1:])
 

@@ -8,10 +8,10 @@ from functools import cache
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Emitter
-from ferrule.backends.cpu.kernels.elementwise import in_memory_order
-from ferrule.backends.cpu.kernels.shuffle import MAX_SHUFFLES, MAX_VECTORS, Moves, Place
+from ferrule.backends.cpu.kernels.pointwise.elementwise import in_memory_order
+from ferrule.backends.cpu.kernels.pointwise.layout_copy import MAX_SHUFFLES, MAX_VECTORS, Place, ShuffleNetwork
 from ferrule.ir.sizes import ceil_divide, example, fixed
-from ferrule.lower.steps import Kernel, Map, Plan, Step, Store
+from ferrule.lower.steps import Kernel, Plan, Pointwise, Step, Store
 from ferrule.lower.views import View
 
 # A smaller result stays in the cache between its parts.
@@ -22,15 +22,15 @@ MAX_PARTS = 16
 
 
 @dataclass(frozen=True)
-class Interleaving(Kernel):
+class ConcatKernel(Kernel):
     """Each row of the store is the same row of every part, in turn. All are matrices with contiguous rows."""
 
     parts: tuple[View, ...]
 
 
-def _as_interleaving(step: Step) -> Interleaving | None:
+def _as_interleaving(step: Step) -> ConcatKernel | None:
     """The step, if it copies short rows into a large buffer."""
-    if not isinstance(step.action, Map) or step.action.store.copied is None:
+    if not isinstance(step.action, Pointwise) or step.action.store.copied is None:
         return None
     buffer = step.action.store.view.address.buffer
     if example(buffer.count) * buffer.dtype.itemsize < LARGE_BYTES:
@@ -46,10 +46,10 @@ def _as_interleaving(step: Step) -> Interleaving | None:
     if not all(isinstance(size, int) for size in (view.shape[1], view.strides[0], source.strides[0])):
         return None
     is_short = 1 < fixed(view.strides[0]) <= ROW_BYTES // buffer.dtype.itemsize
-    return Interleaving(Store.plain(view), (source,)) if is_short else None
+    return ConcatKernel(Store.plain(view), (source,)) if is_short else None
 
 
-def _joined(first: Interleaving, second: Interleaving) -> Interleaving | None:
+def _joined(first: ConcatKernel, second: ConcatKernel) -> ConcatKernel | None:
     left, right = first.store.view, second.store.view
     is_next = (right.address, right.shape[0], right.strides) == (
         left.address + left.shape[1],
@@ -59,7 +59,7 @@ def _joined(first: Interleaving, second: Interleaving) -> Interleaving | None:
     if not is_next or len(first.parts) == MAX_PARTS:
         return None
     both = replace(left, shape=(left.shape[0], left.shape[1] + right.shape[1]))
-    return Interleaving(Store.plain(both), first.parts + second.parts)
+    return ConcatKernel(Store.plain(both), first.parts + second.parts)
 
 
 def interleave(plan: Plan) -> Plan:
@@ -75,35 +75,37 @@ def interleave(plan: Plan) -> Plan:
     return replace(plan, steps=steps)
 
 
-def emit_interleaving(kernel: Interleaving, k: Emitter) -> None:
+def emit_concat(kernel: ConcatKernel, emitter: Emitter) -> None:
     view, parts = kernel.store.view, kernel.parts
-    rows, width, lanes = view.shape[0], fixed(view.shape[1]), k.target.vector_bytes // view.dtype.itemsize
+    rows, width, lanes = view.shape[0], fixed(view.shape[1]), emitter.target.vector_bytes // view.dtype.itemsize
     starts = [0, *itertools.accumulate(fixed(part.shape[1]) for part in parts)]
 
     @cache
-    def moves(height: int) -> Moves:
+    def moves(height: int) -> ShuffleNetwork:
         sources: dict[Place, Place] = {}
         for (number, part), row in itertools.product(enumerate(parts), range(height)):
             read, written = row * fixed(part.strides[0]), row * fixed(view.strides[0]) + starts[number]
             sources |= {((), written + n): ((number,), read + n) for n in range(fixed(part.shape[1]))}
-        return Moves(sources, lanes)
+        return ShuffleNetwork(sources, lanes)
 
     def shuffle_rows(row: Any, height: int) -> None:
-        reads, written = [k.at(part, [row]) for part in parts], k.at(view, [row])
+        reads, written = [emitter.at(part, [row]) for part in parts], emitter.at(view, [row])
         moves(height).emit(lambda place: reads[place[0][0]] + place[1], lambda place: written + place[1])
 
     def copy_row(row: Any, _: int) -> None:
         for part, start in zip(parts, starts, strict=False):
 
             def copy(column: Any, count: int, part: View = part, start: int = start) -> None:
-                k.at(view, [row, column + start]).store(k.at(part, [row, column]).load(count))
+                emitter.at(view, [row, column + start]).store(emitter.at(part, [row, column]).load(count))
 
-            k.each_vector(part.shape[1], lanes, copy, unroll=2)
+            emitter.each_vector(part.shape[1], lanes, copy, unroll=2)
 
     heights = [1 << power for power in range(lanes.bit_length()) if width << power <= MAX_VECTORS * lanes]
     heights = [height for height in heights if moves(height).shuffles <= MAX_SHUFFLES]
     height = min(heights, key=lambda height: moves(height).cost / height, default=1)
     block = ceil_divide(ROW_BYTES // view.dtype.itemsize, width * height) * height
-    with k.each_unit((ceil_divide(rows, block),), 4 * ceil_divide(block * width, lanes)) as (unit,):
+    with emitter.each_unit((ceil_divide(rows, block),), 4 * ceil_divide(block * width, lanes)) as (unit,):
         first, move = unit * block, shuffle_rows if heights else copy_row
-        k.each_vector(k.f.least(block, k.size(rows) - first), height, lambda row, count: move(first + row, count))
+        emitter.each_vector(
+            emitter.f.least(block, emitter.size(rows) - first), height, lambda row, count: move(first + row, count)
+        )

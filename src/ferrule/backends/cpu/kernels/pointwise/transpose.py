@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, Writer, formula_cost
-from ferrule.backends.cpu.kernels.elementwise import emit_map, in_memory_order
-from ferrule.backends.cpu.kernels.shuffle import choose_patch
+from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost
+from ferrule.backends.cpu.kernels.pointwise.elementwise import emit_pointwise, in_memory_order
+from ferrule.backends.cpu.kernels.pointwise.layout_copy import choose_copy_block
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.llvm.builder import Value
-from ferrule.lower.formula import Formula, Load, Own
-from ferrule.lower.steps import Map, Store
+from ferrule.lower.formula import EpilogueInput, Formula, Load
+from ferrule.lower.steps import Pointwise, Store
 from ferrule.lower.views import Address, View
 
 # Columns that are transposed before their rows go through the formula.
 SPAN = 128
 
 
-def emit_any_map(kernel: Map, k: Emitter) -> None:
+def emit_any_pointwise(kernel: Pointwise, emitter: Emitter) -> None:
     store = in_memory_order(kernel.store)
     shape, copied = store.view.shape, store.copied
-    if copied is not None and choose_patch(copied, store.view, k.target.vector_bytes):
-        return emit_map(kernel, k)
+    if copied is not None and choose_copy_block(copied, store.view, emitter.target.vector_bytes):
+        return emit_pointwise(kernel, emitter)
     for load in store.epilogue.loads:
         crosses = 1 in load.strides[:-1] and load.strides[-1] not in (-1, 0, 1) and not load.indexed
         if crosses and isinstance(load.source, Address) and load.dtype.kind in "if" and load.dtype.itemsize >= 4:
             axis = load.strides.index(1)
-            if min(example(shape[axis]), example(shape[-1])) >= k.target.lanes(load.dtype.itemsize):
-                return _emit_turning(store, load, axis, k)
-    emit_map(kernel, k)
+            if min(example(shape[axis]), example(shape[-1])) >= emitter.target.lanes(load.dtype.itemsize):
+                return _emit_transposing(store, load, axis, emitter)
+    emit_pointwise(kernel, emitter)
 
 
 def _transposed(rows: list[Value]) -> list[Value]:
@@ -40,24 +40,26 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _emit_turning(store: Store, load: Load, axis: int, k: Emitter) -> None:
+def _emit_transposing(store: Store, load: Load, axis: int, emitter: Emitter) -> None:
     assert isinstance(load.source, Address)
-    f, shape, lanes = k.f, store.view.shape, k.target.lanes(load.dtype.itemsize)
+    f, shape, lanes = emitter.f, store.view.shape, emitter.target.lanes(load.dtype.itemsize)
     order = [*(other for other in range(len(shape) - 1) if other != axis), axis, len(shape) - 1]
-    epilogue = store.epilogue.replacing(load, Formula(shape, (Own(load.dtype),)))
+    epilogue = store.epilogue.replacing(load, Formula(shape, (EpilogueInput(load.dtype),)))
     store = Store(epilogue.transposed(order), store.view.transposed(order))
     source = View(load.source, shape, load.strides).transposed(order)
     *outer, rows, columns = source.shape
     span = min(columns, SPAN) if isinstance(columns, int) else SPAN
-    turned = k.scratch(load.dtype, lanes * SPAN)
+    turned = emitter.scratch(load.dtype, lanes * SPAN)
     grid = (*outer, ceil_divide(columns, span), ceil_divide(rows, lanes))
-    with k.each_unit(grid, span * (5 + formula_cost(epilogue))) as (*position, piece, band):
+    with emitter.each_unit(grid, span * (5 + formula_cost(epilogue))) as (*position, piece, band):
         top, left = band * lanes, piece * span
-        height = f.least(lanes, k.size(rows) - top)
-        width = span if isinstance(columns, int) and columns % span == 0 else f.least(span, k.size(columns) - left)
+        height = f.least(lanes, emitter.size(rows) - top)
+        width = (
+            span if isinstance(columns, int) and columns % span == 0 else f.least(span, emitter.size(columns) - left)
+        )
 
         def read(row: Any, column: Any, count: int) -> Value:
-            return k.at(source, [*position, top + row, left + column]).load(count)
+            return emitter.at(source, [*position, top + row, left + column]).load(count)
 
         whole = f.select(f.value(height).equals(lanes), width // lanes * lanes, 0)
         with f.loop(0, whole, lanes) as start:
@@ -66,4 +68,4 @@ def _emit_turning(store: Store, load: Load, axis: int, k: Emitter) -> None:
         with f.loop(whole, width) as column, f.loop(0, height) as row:
             turned[row * SPAN + column] = read(row, column, 1)
         with f.loop(0, height) as row:
-            Writer(k, store, [*position, top + row]).copy(turned + row * SPAN, left, width)
+            EpilogueWriter(emitter, store, [*position, top + row]).copy(turned + row * SPAN, left, width)

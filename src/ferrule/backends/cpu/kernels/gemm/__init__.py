@@ -1,0 +1,1 @@
+"""GEMM: the blocked driver, the micro-kernel, its element types, and AMX."""

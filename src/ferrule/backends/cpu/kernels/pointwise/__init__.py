@@ -1,0 +1,1 @@
+"""Elementwise kernels, copies and changes of layout."""

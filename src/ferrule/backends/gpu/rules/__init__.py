@@ -1,0 +1,1 @@
+"""Lowering rules: which GPU kernel runs an op."""

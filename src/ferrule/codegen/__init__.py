@@ -1,0 +1,1 @@
+"""Emission that devices share: formulas as vector code, and kernels shared between steps."""
