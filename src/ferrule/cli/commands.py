@@ -65,7 +65,7 @@ def _ferrule(
 
 
 @contextmanager
-def _feeding(graph: Graph, inputs: list[str] | None, shapes: list[str] | None, seed: int) -> Iterator[dict[str, Any]]:
+def feeding(graph: Graph, inputs: list[str] | None, shapes: list[str] | None, seed: int) -> Iterator[dict[str, Any]]:
     """The feeds for a block that runs the model. If made-up ones may be why it fails, the error says so."""
     graph = inputs_of(graph)
     given = arrays.read_inputs(graph, inputs or ())
@@ -97,7 +97,7 @@ def run(
         arrays.check_destination(output)
     graph = api.load(hub.locate(model))
     program = api.compile(graph, device, threads=threads, precision=precision)
-    with _feeding(graph, inputs, shapes, seed) as feeds:
+    with feeding(graph, inputs, shapes, seed) as feeds:
         results = program.run(feeds)
     display.outputs(results)
     if precision != "full":
@@ -126,7 +126,7 @@ def bench(
     """Time a model: from its file to the first result, and each run after that."""
     path = hub.locate(model)
     loading, graph = benchmark.timed(lambda: api.load(path))
-    with _feeding(graph, inputs, shapes, seed) as feeds:
+    with feeding(graph, inputs, shapes, seed) as feeds:
         preparing, program = benchmark.timed(lambda: api.compile(graph, device, threads=threads, precision=precision))
         first_run, results = benchmark.timed(lambda: program.run(feeds))
         latency = benchmark.measure(lambda: program.run(feeds), seconds)
@@ -159,7 +159,7 @@ def check(
 ) -> None:
     """Run a device against the NumPy reference, and name the first node that differs."""
     options, graph = Options(device, threads), api.load(hub.locate(model))
-    with _feeding(graph, inputs, shapes, seed) as feeds:
+    with feeding(graph, inputs, shapes, seed) as feeds:
         report = checking.check(graph, feeds, options, tolerance)
     display.verdict(report)
     if report.culprit:

@@ -22,12 +22,12 @@ MOST_ELEMENTS = 8
 _LABEL_WIDTH = 14
 
 
-def _plain(text: str) -> str:
+def plain_text(text: str) -> str:
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
 def row(label: str, text: str, style: str = "bold") -> None:
-    Console(soft_wrap=True).print(Text.assemble((label.ljust(_LABEL_WIDTH), style), _plain(text)))
+    Console(soft_wrap=True).print(Text.assemble((label.ljust(_LABEL_WIDTH), style), plain_text(text)))
 
 
 def rows(label: str, lines: Sequence[str]) -> None:
@@ -38,7 +38,7 @@ def rows(label: str, lines: Sequence[str]) -> None:
 
 def failure(error: BaseException) -> None:
     notes = "".join(f"\n{note}" for note in getattr(error, "__notes__", ()))
-    text = Text.assemble(("error: ", "bold red"), _plain(f"{error}{notes}"))
+    text = Text.assemble(("error: ", "bold red"), plain_text(f"{error}{notes}"))
     Console(stderr=True, soft_wrap=True).print(text)
 
 
@@ -72,10 +72,10 @@ def host_ops(names: Sequence[str]) -> None:
 
 
 def timings(loading: float, compiling: float, latency: Latency) -> None:
-    parts = f"{_duration(loading)} to load, {_duration(compiling)} to compile and run"
-    row("first result", f"{_duration(loading + compiling)}  ({parts})")
-    spread = f"fastest {_duration(latency.fastest)}, 90% within {_duration(latency.slow_tenth)}, {latency.runs} runs"
-    row("median", f"{_duration(latency.median)}  ({spread})")
+    parts = f"{format_duration(loading)} to load, {format_duration(compiling)} to compile and run"
+    row("first result", f"{format_duration(loading + compiling)}  ({parts})")
+    spread = f"fastest {format_duration(latency.fastest)}, 90% within {format_duration(latency.slow_tenth)}, {latency.runs} runs"
+    row("median", f"{format_duration(latency.median)}  ({spread})")
 
 
 def precision(error: float) -> None:
@@ -94,7 +94,9 @@ def steps(times: Sequence[StepTime], peaks: Peaks) -> None:
         work, speed = step.work, step.operations_a_second / 1e9
         name = f"{work.kernel} {'x'.join(map(str, work.shape))}{f', {step.count} times' if step.count > 1 else ''}"
         figures = [f"{step.seconds * 1e3:.3f}", f"{100 * step.seconds / total:.1f}", f"{speed:.0f}" if speed else ""]
-        table.add_row(*map(Text, [*figures, f"{step.bytes_a_second / 1e9:.1f}", name, _plain(_nodes(work.origins))]))
+        table.add_row(
+            *map(Text, [*figures, f"{step.bytes_a_second / 1e9:.1f}", name, plain_text(format_nodes(work.origins))])
+        )
     peak = [f"{peaks.operations_a_second / 1e9:.0f}", f"{peaks.bytes_a_second / 1e9:.1f}"]
     table.add_row(f"{total * 1e3:.3f}", "100", *peak, "total, and this machine's peaks", "", style="bold")
     console = Console()
@@ -102,12 +104,12 @@ def steps(times: Sequence[StepTime], peaks: Peaks) -> None:
     console.print(table, crop=False)
 
 
-def _nodes(origins: Sequence[str]) -> str:
+def format_nodes(origins: Sequence[str]) -> str:
     """The last one by name, which finds the place in the model, and the others by op."""
     return ", ".join([*(origin.split(" ")[0] for origin in origins[:-1]), *origins[-1:]])
 
 
-def _duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3f} ms"
 
 

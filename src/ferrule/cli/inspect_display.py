@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from ferrule.cli.display import _duration, _nodes, _plain, host_ops, row, rows
+from ferrule.cli.display import format_duration, format_nodes, host_ops, plain_text, row, rows
 
 Report = Mapping[str, Any]
 
@@ -27,7 +27,7 @@ def _ops(step: Report) -> str:
 
 
 def _listing(text: str) -> None:
-    print(_plain(text.expandtabs()))
+    print(plain_text(text.expandtabs()))
 
 
 def report(found: Report, each_step: bool) -> None:
@@ -56,7 +56,7 @@ def _model(found: Report) -> None:
 def _compiled(found: Report) -> None:
     steps = found["steps"]
     rows("run with", [f"{name}  {type}" for name, type in found["fed"].items()] or ["the stored values"])
-    row("work", f"{_amount(found['flops'], 'FLOP')} in {_duration(found['seconds'])}")
+    row("work", f"{_amount(found['flops'], 'FLOP')} in {format_duration(found['seconds'])}")
     row("steps", f"{len(steps):,}: {_counts(dict(Counter(step['kernel'] for step in steps).most_common()))}")
     row("composites", _counts(found["composites"]))
     groups = Counter(_ops(step) for step in steps if len(step["nodes"]) > 1)
@@ -81,7 +81,7 @@ def _steps(found: Report) -> str:
             f"{step['kernel']} {'x'.join(map(str, step['shape']))}{f', {n} times' if (n := step['runs']) > 1 else ''}"
         )
         figures = f"{step['seconds'] * 1e3:9.3f} {100 * step['seconds'] / (found['seconds'] or 1):5.1f}"
-        lines.append(f"{step['number']:5} {figures}  {kernel:36} {_nodes(step['nodes'])}")
+        lines.append(f"{step['number']:5} {figures}  {kernel:36} {format_nodes(step['nodes'])}")
         if step["unfused"]:
             lines.append(f"{'':25}not an epilogue: {step['unfused']}")
     return "\n".join(lines)

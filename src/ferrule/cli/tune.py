@@ -29,7 +29,7 @@ def tune(
     from ferrule.tooling import tuner  # Here, since it loads LLVM.
 
     options, graph = Options(device, None, precision), api.load(hub.locate(model))
-    with commands._feeding(graph, inputs, shapes, seed) as feeds:
+    with commands.feeding(graph, inputs, shapes, seed) as feeds:
         findings, path = tuner.tune(
             graph, feeds, options, thorough, output, lambda done, total: display.row("trial", f"{done} of {total}")
         )

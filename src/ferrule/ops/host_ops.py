@@ -1,4 +1,4 @@
-"""Entries' way to put a NumPy function into the graph."""
+"""An importer's way to put a NumPy function into the graph."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from ferrule.ops.opaque import Host
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class HostCall:
+    """A function with its keyword arguments. It reports NumPy's errors as a `RunError`."""
+
     function: Callable[..., Any]
     settings: dict[str, Any]
 
@@ -33,4 +35,4 @@ def on_host(
     label: str, function: Callable[..., Any], inputs: Sequence[Output], *types: Type, **settings: Any
 ) -> list[Output]:
     """The results of `function(*inputs, **settings)`: one value, or a tuple of them. The function must pickle."""
-    return Node(Host(types, label, _Call(function, settings)), inputs).outputs
+    return Node(Host(types, label, HostCall(function, settings)), inputs).outputs

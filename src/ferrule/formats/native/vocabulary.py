@@ -46,7 +46,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.windows", "Conv ConvTranspose Pool"),
     **_rows("formats.native.records", "Partial=bound_function Range=number_range"),
     **_rows("formats.onnx.forest", "Forest"),
-    **_rows("ops.host_ops", "HostCall=_Call"),
+    **_rows("ops.host_ops", "HostCall"),
     **_rows("formats.onnx.importer", "ForeignNode=Application OnnxContext=Context"),
     **_rows(
         "formats.onnx.records",
@@ -78,10 +78,10 @@ FUNCTIONS: dict[Word, Place] = {
     ),
     **_rows(f"{_ONNX}.detection", "suppress_boxes=_suppress"),
     **_rows(
-        f"{_ONNX}.machine_learning_features",
+        f"{_ONNX}.ml.features",
         "look_up=_looked_up map.cast=_cast_values map.values=_values_of map.zip=_zipped",
     ),
-    **_rows(f"{_ONNX}.machine_learning_linear", "couple_classes=_coupled"),
+    **_rows(f"{_ONNX}.ml.linear", "couple_classes=_coupled"),
     **_rows(f"{_ONNX}.products", "determinant=_determinants"),
     **_rows(
         f"{_ONNX}.random",

@@ -128,7 +128,7 @@ class Application:
         names = [name for name, _ in function.body.inputs]
         if len(inputs) > len(names):
             raise ModelError(f"it has {len(inputs)} inputs, but the function takes {len(names)}")
-        body = _with_attributes(function.body, {**function.defaults, **self.node.attributes}, len(self.node.outputs))
+        body = with_attributes(function.body, {**function.defaults, **self.node.attributes}, len(self.node.outputs))
         own = {*names, *(name for node in body.nodes for name in node.outputs)}
         if clashing := own & captured.keys():
             raise ModelError(f'a graph passed to it reads "{min(clashing)}", a name that the function uses; rename one')
@@ -151,14 +151,14 @@ def _settled(value: Output) -> Output:
         return value  # Such as an index out of range: a run reports it, if it gets there.
 
 
-def _with_attributes(graph: GraphRecord, given: Mapping[str, Any], output_count: int | None = None) -> GraphRecord:
+def with_attributes(graph: GraphRecord, given: Mapping[str, Any], output_count: int | None = None) -> GraphRecord:
     """A function's body for one call."""
     nodes = []
     for node in graph.nodes:
         attributes = {}
         for name, value in node.attributes.items():
             if not isinstance(value, Reference):
-                attributes[name] = _with_attributes(value, given) if isinstance(value, GraphRecord) else value
+                attributes[name] = with_attributes(value, given) if isinstance(value, GraphRecord) else value
             elif value.name in given:
                 attributes[name] = given[value.name]
         nodes.append(dataclasses.replace(node, attributes=attributes))

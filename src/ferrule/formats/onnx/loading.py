@@ -10,7 +10,7 @@ from ferrule.errors import LimitError, ModelError
 from ferrule.formats.onnx import entries as entries
 from ferrule.formats.onnx.element_types import NAMES
 from ferrule.formats.onnx.importer import Context, build_nodes, constants
-from ferrule.formats.onnx.precheck import survey
+from ferrule.formats.onnx.precheck import precheck
 from ferrule.formats.onnx.reader import read_model
 from ferrule.formats.onnx.records import Declared, ModelRecord
 from ferrule.ir import Array, Graph, OpaqueType, Output, Parameter, PartialShape, TensorType, Type
@@ -34,7 +34,7 @@ def load_onnx(
         raise LimitError(f"the model's weights need more memory than there is: {error}") from None
     if data_files is not None:
         data_files += model.data_files
-    survey(model)
+    precheck(model)
     return _build(model)
 
 

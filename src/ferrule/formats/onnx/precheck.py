@@ -14,14 +14,14 @@ NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview
 MAX_INLINED_NODES = 500_000
 
 
-def survey(model: ModelRecord) -> None:
+def precheck(model: ModelRecord) -> None:
     """Refuse unknown opsets, unsupported ops, recursive functions and absurd nesting."""
-    surveyor = _Surveyor(model)
-    count, _ = surveyor.measure(model.graph, model.opsets, ())
-    if surveyor.unsupported:
+    checker = _Checker(model)
+    count, _ = checker.measure(model.graph, model.opsets, ())
+    if checker.unsupported:
         lines = [
             f"  {name}: {labels[0]}" + (f" and {len(labels) - 1} more" if labels[1:] else "")
-            for name, labels in sorted(surveyor.unsupported.items())
+            for name, labels in sorted(checker.unsupported.items())
         ]
         advice = "Export the model without them; docs/ops.md lists the ops that are supported."
         raise UnsupportedError("\n".join(["the model uses unsupported ops:", *lines, advice]))
@@ -29,7 +29,7 @@ def survey(model: ModelRecord) -> None:
         raise LimitError(f"the model's functions expand to {count:,} nodes, and the limit is {MAX_INLINED_NODES:,}")
 
 
-class _Surveyor:
+class _Checker:
     def __init__(self, model: ModelRecord) -> None:
         self.model = model
         self.unsupported: dict[str, list[str]] = {}

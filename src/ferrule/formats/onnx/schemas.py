@@ -42,7 +42,7 @@ def function_body(node: NodeRecord, opset: int, inputs: Sequence[Output | None])
         encoded = schema.get_context_dependent_function_with_opset_version(
             _nearest(schema.context_dependent_function_opset_versions, opset),
             _node_proto(node).SerializeToString(),
-            [b"" if value is None else _type_proto(_as_declared(value)).SerializeToString() for value in inputs],
+            [b"" if value is None else declared_proto(_as_declared(value)).SerializeToString() for value in inputs],
         )
     reader = Reader()
     function = reader.function(Message(encoded))
@@ -61,7 +61,7 @@ def _as_declared(value: Output) -> Declared:
     return Declared("tensor", value.dtype, tuple(size if isinstance(size, int) else None for size in value.shape))
 
 
-def _type_proto(declared: Declared) -> Any:
+def declared_proto(declared: Declared) -> Any:
     from onnx import TypeProto, helper
 
     if declared.kind != "tensor" or declared.dtype is None:
@@ -79,7 +79,7 @@ def _graph_proto(graph: GraphRecord) -> Any:
     from onnx import helper
 
     inputs, outputs = (
-        [helper.make_value_info(name, _type_proto(declared)) for name, declared in pairs]
+        [helper.make_value_info(name, declared_proto(declared)) for name, declared in pairs]
         for pairs in (graph.inputs, graph.outputs)
     )
     initializers = [_tensor_proto(array, name) for name, array in graph.initializers.items()]

@@ -10,7 +10,6 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.errors import FerruleError, LimitError, ModelError, UnsupportedError
-from ferrule.formats.onnx.entries.control import _form, _joined
 from ferrule.formats.samediff.entries.flow_ops import check_assertion, refuse_merge
 from ferrule.formats.samediff.linking import Item, Links
 from ferrule.formats.samediff.liveness import MAX_NESTING, Condition, Conditions, Frame, Liveness
@@ -21,6 +20,7 @@ from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, TensorType, T
 from ferrule.ir.node import originating
 from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import BOOL, INT64, highest, is_float, renew_symbols, type_of
+from ferrule.ops.control_types import join_types, type_pattern
 from ferrule.ops.opaque import Host, If, Loop
 from ferrule.ops.sources import Constant
 
@@ -124,7 +124,7 @@ class _Builder:
             return [(tensor, self.value(self.flow.only_input.get(item.id, item.inputs[0]), scope))]
         inputs = [self.value(source, scope) for source in item.inputs]
         if item.op == "merge":
-            return [(tensor, Host((_joined(*(value.type for value in inputs)),), "merge", refuse_merge)(*inputs))]
+            return [(tensor, Host((join_types(*(value.type for value in inputs)),), "merge", refuse_merge)(*inputs))]
         if item.scalar is not None:
             dtype = inputs[0].type.dtype if inputs else None
             is_rounded = dtype is not None and is_float(
@@ -155,7 +155,7 @@ class _Builder:
         built = {side: build(side, scope.within(regions[side], (predicate, side))) for side in regions}
         shared = list(regions[True].captured | regions[False].captured)
         graphs = tuple(_closed(map(regions[side].parameter_for, shared), built[side]) for side in regions)
-        types = tuple(_joined(a.type, b.type) for a, b in zip(built[True], built[False], strict=True))
+        types = tuple(join_types(a.type, b.type) for a, b in zip(built[True], built[False], strict=True))
         return Node(If(types, graphs), [condition, *shared]).outputs
 
     def _under(self, condition: Condition, assertions: Iterable[Item]) -> list[Item]:
@@ -219,8 +219,8 @@ class _Builder:
             carried = [Parameter(f"carried {number}", type)() for number, type in enumerate(types)]
             trip = self._trip(frame, carried, scope, region, (frame.predicate, True))
             nexts = self.build(frame.nexts, trip)
-            wider = [_joined(type, value.type) for type, value in zip(types, nexts, strict=True)]
-            if list(map(_form, wider)) == list(map(_form, types)):
+            wider = [join_types(type, value.type) for type, value in zip(types, nexts, strict=True)]
+            if list(map(type_pattern, wider)) == list(map(type_pattern, types)):
                 break
             types = wider
         next_test = self._trip(frame, nexts, scope, region)

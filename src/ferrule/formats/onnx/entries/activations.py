@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, as_real, one_of, widen, within
+from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, one_of, widen, within
 from ferrule.formats.onnx.entries.movement import flatten
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output

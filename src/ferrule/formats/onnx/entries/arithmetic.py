@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, as_real, one_of, scalar, widen
+from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, one_of, widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, is_float
+from ferrule.ops.arguments import scalar
 from ferrule.ops.checks import normalize_axis
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import constant_scalar

@@ -11,7 +11,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import RunError
 from ferrule.formats.onnx.element_types import NAMES, dtype_of
-from ferrule.formats.onnx.entries.arguments import one_of
+from ferrule.formats.onnx.entries.common.arguments import one_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, Output, TensorType
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, STRING, is_float

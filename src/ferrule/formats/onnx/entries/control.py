@@ -8,10 +8,11 @@ from functools import partial
 from ferrule.formats.onnx.importer import Body
 from ferrule.formats.onnx.records import Declared
 from ferrule.formats.onnx.registry import onnx_op
-from ferrule.ir import DType, Graph, Node, OpaqueType, Output, Parameter, PartialShape, Size, TensorType, Type
-from ferrule.ir.sizes import fresh_symbol, same
+from ferrule.ir import DType, Graph, Node, OpaqueType, Output, Parameter, Size, TensorType
+from ferrule.ir.sizes import same
 from ferrule.ir.types import BOOL, INT64, highest, renew_symbols
 from ferrule.ops.checks import normalize_axis, require
+from ferrule.ops.control_types import join_types, stacked_type, type_pattern
 from ferrule.ops.dynamic import count_up, when_known
 from ferrule.ops.indexing import take
 from ferrule.ops.known import known
@@ -23,21 +24,6 @@ from ferrule.ops.sources import constant, size_tensor
 Step = Callable[[Body, Output, Output, Sequence[Output], Sequence[Output]], Sequence[Output]]
 # How often a loop's body is built in search of the types that its carried values keep.
 ATTEMPTS = 3
-
-
-def _joined(a: Type, b: Type) -> Type:
-    """The narrowest type that holds the values of both."""
-    if isinstance(a, TensorType) and isinstance(b, TensorType) and (a.dtype, a.rank) == (b.dtype, b.rank):
-        pairs = zip(a.shape, b.shape, strict=True)
-        return TensorType(a.dtype, tuple(x if isinstance(x, int) and x == y else fresh_symbol() for x, y in pairs))
-    first, second = (type if isinstance(type, OpaqueType) else OpaqueType("tensor", type.dtype) for type in (a, b))
-    if first.kind != second.kind:
-        return OpaqueType()
-    return first if first.dtype is not None and first == second else OpaqueType(first.kind)
-
-
-def _form(type: Type) -> object:
-    return type if isinstance(type, OpaqueType) else (type.dtype, PartialShape.of(type))
 
 
 def _region(body: Body, inputs: Sequence[Output], results: Sequence[Output]) -> Graph:
@@ -56,7 +42,9 @@ def if_(condition: Output, *, then_branch: Body, else_branch: Body) -> Sequence[
     if (choice := known(condition)) is not None and choice.size == 1:
         return then_branch() if choice.item() else else_branch()
     regions = tuple(_region(body, [], body()) for body in (then_branch.detached(), else_branch.detached()))
-    types = tuple(_joined(a.type, b.type) for a, b in zip(*(region.output_values for region in regions), strict=True))
+    types = tuple(
+        join_types(a.type, b.type) for a, b in zip(*(region.output_values for region in regions), strict=True)
+    )
     return Node(If(types, regions), [condition, *then_branch.variables]).outputs
 
 
@@ -91,22 +79,15 @@ def repeat(
         given = [Parameter(f"given {n}", renew_symbols(value.type))() for n, value in enumerate(unchanging)]
         results = step(inner, trip, going, carried, given)
         require(len(results) > len(first), f"its body returns too few values to carry {len(first)} to the next trip")
-        wider = [_joined(type, result.type) for type, result in zip(types, results[1:], strict=False)]
-        if list(map(_form, wider)) == list(map(_form, types)):
+        wider = [join_types(type, result.type) for type, result in zip(types, results[1:], strict=False)]
+        if list(map(type_pattern, wider)) == list(map(type_pattern, types)):
             break
         types = wider if attempt < ATTEMPTS - 1 else [OpaqueType()] * len(first)
     collected = results[1 + len(first) :]
     region = _region(inner, [trip, going, *carried, *given], results)
-    op = Loop((*types, *(_stacked(value.type) for value in collected)), (region,), len(first))
+    op = Loop((*types, *(stacked_type(value.type) for value in collected)), (region,), len(first))
     going = constant(True) if condition is None else condition
     return Node(op, [trips, going, *first, *unchanging, *body.variables]).outputs
-
-
-def _stacked(type: Type) -> Type:
-    if isinstance(type, TensorType):
-        return TensorType(type.dtype, (fresh_symbol("trips"), *type.shape))
-    require(type.kind in ("tensor", "unknown"), f"only tensors can be collected from its trips, not {type}")
-    return OpaqueType("tensor", type.dtype)
 
 
 def _as_declared_if_empty(stack: Output, declared: Declared) -> Output:

@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, counted, one_of, per_channel, require_rank
+from ferrule.formats.onnx.entries.common.arguments import Ints, one_of, per_channel
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Shape, Size
 from ferrule.ir.sizes import ceil_divide, larger, may_be_same, smaller
+from ferrule.ops.arguments import counted, require_rank
 from ferrule.ops.checks import require, show
 from ferrule.ops.movement import positions
 

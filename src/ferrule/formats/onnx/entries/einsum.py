@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ferrule import ops
 from ferrule.errors import ShapeError
-from ferrule.formats.onnx.entries.arguments import widen
+from ferrule.formats.onnx.entries.common.arguments import widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import broadcast_size, product

@@ -6,13 +6,14 @@ import math
 from collections.abc import Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import one_of, require_rank, scalar, shaped, widen
-from ferrule.formats.onnx.entries.coordinates import unravel
-from ferrule.formats.onnx.entries.operands import unwrapped
+from ferrule.formats.onnx.entries.common.arguments import one_of, shaped, widen
+from ferrule.formats.onnx.entries.common.coordinates import unravel
+from ferrule.formats.onnx.entries.common.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, product
 from ferrule.ir.types import BOOL, INT64, STRING, is_float
+from ferrule.ops.arguments import require_rank, scalar
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.indexing import indices_along_axis

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, counted, one_of, require_rank
+from ferrule.formats.onnx.entries.common.arguments import Ints, one_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import exact_quotient, if_zero, larger, may_be_same, product, same
+from ferrule.ops.arguments import counted, require_rank
 from ferrule.ops.checks import broadcast_shapes, require, require_natural, show
 from ferrule.ops.known import known_ints, known_sizes
 from ferrule.ops.movement import with_size

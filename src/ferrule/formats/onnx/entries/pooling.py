@@ -6,14 +6,15 @@ import math
 from collections.abc import Callable
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, counted, one_of, require_rank, shaped, widen
+from ferrule.formats.onnx.entries.common.arguments import Ints, one_of, shaped, widen
+from ferrule.formats.onnx.entries.common.coordinates import clamped, inside, ravel, unravel
+from ferrule.formats.onnx.entries.common.operands import unwrapped
 from ferrule.formats.onnx.entries.convolution import Geometry, is_same_padding, window_geometry
-from ferrule.formats.onnx.entries.coordinates import clamped, inside, ravel, unravel
-from ferrule.formats.onnx.entries.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Shape, Size
 from ferrule.ir.sizes import larger, product, smaller
 from ferrule.ir.types import INT64, highest, is_float
+from ferrule.ops.arguments import counted, require_rank
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_sizes

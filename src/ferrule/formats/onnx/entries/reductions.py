@@ -6,11 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.arguments import Ints, as_real, scalar, widen
+from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import larger, product
 from ferrule.ir.types import INT64, is_float
+from ferrule.ops.arguments import scalar
 from ferrule.ops.checks import normalize_axes, normalize_axis
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_ints

@@ -9,11 +9,12 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import ModelError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.arguments import require_rank, scalar, widen
+from ferrule.formats.onnx.entries.common.arguments import widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, Undecided
 from ferrule.ir.sizes import ceil_divide, larger, product
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, STRING, is_float
+from ferrule.ops.arguments import require_rank, scalar
 from ferrule.ops.checks import require
 from ferrule.ops.known import constant_scalar, known_sizes
 from ferrule.ops.movement import positions

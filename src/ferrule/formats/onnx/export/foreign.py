@@ -9,10 +9,10 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, defs, helper, numpy_helper
 
 from ferrule.formats.onnx.export.scope import Inexpressible, Scope
-from ferrule.formats.onnx.importer import Application, Context, _with_attributes
+from ferrule.formats.onnx.importer import Application, Context, with_attributes
 from ferrule.formats.onnx.records import Declared, GraphRecord, NodeRecord
 from ferrule.formats.onnx.registry import find_entry
-from ferrule.formats.onnx.schemas import _type_proto
+from ferrule.formats.onnx.schemas import declared_proto
 from ferrule.ir import Output
 
 # All that changed in these is that an attribute became an input, or that they broadcast as NumPy does.
@@ -32,7 +32,7 @@ def foreign_node(scope: Scope, application: Application, inputs: Sequence[Output
 
 def _write(scope: Scope, node: NodeRecord, inputs: list[str], names: Mapping[str, str], context: Context) -> list[str]:
     if function := context.functions.get((node.domain, node.op_type, node.overload)):
-        body = _with_attributes(function.body, {**function.defaults, **node.attributes}, len(node.outputs))
+        body = with_attributes(function.body, {**function.defaults, **node.attributes}, len(node.outputs))
         own = [name for name, _ in body.inputs]
         inner = Context({**context.opsets, **function.opsets}, context.functions)
         return _write_nodes(
@@ -73,7 +73,7 @@ def _attribute(scope: Scope, name: str, value: Any, names: Mapping[str, str], co
     if isinstance(value, GraphRecord):
         value = _region(scope, value, names, context)
     elif isinstance(value, Declared):
-        value = _type_proto(value)
+        value = declared_proto(value)
     elif isinstance(value, np.ndarray):
         value = numpy_helper.from_array(value)
     is_empty = isinstance(value, tuple) and not value
@@ -88,7 +88,7 @@ def _region(scope: Scope, graph: GraphRecord, names: Mapping[str, str], context:
         (inner.emit("Identity", name), declared) for name, (_, declared) in zip(results, graph.outputs, strict=True)
     ]
     given, made = (
-        [helper.make_value_info(row[-2], _type_proto(row[-1])) for row in rows] for rows in (inputs, outputs)
+        [helper.make_value_info(row[-2], declared_proto(row[-1])) for row in rows] for rows in (inputs, outputs)
     )
     return helper.make_graph(inner.nodes, model.new_name("region"), given, made)
 

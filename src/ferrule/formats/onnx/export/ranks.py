@@ -5,13 +5,14 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from ferrule.formats.onnx.entries.control import ATTEMPTS, _form, _joined, _stacked
+from ferrule.formats.onnx.entries.control import ATTEMPTS
 from ferrule.formats.variables import stored_array
 from ferrule.ir import Graph, Node, Op, OpaqueType, Output, Parameter, Result, Size, Type, Undecided
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import Symbol
 from ferrule.ir.types import renew_symbols, type_of
+from ferrule.ops.control_types import join_types, stacked_type, type_pattern
 from ferrule.ops.known import UnknownValue, known
 from ferrule.ops.opaque import Deferred, If, Loop
 from ferrule.ops.sources import Constant
@@ -76,7 +77,7 @@ class _Builder:
         elif isinstance(op, If):
             regions = tuple(self._region(region, [], sources[1:]) for region in op.regions)
             pairs = zip(*(region.output_values for region in regions), strict=True)
-            op = If(tuple(_joined(a.type, b.type) for a, b in pairs), regions)
+            op = If(tuple(join_types(a.type, b.type) for a, b in pairs), regions)
         elif isinstance(op, Loop):
             op = self._loop(op, sources)
         return Node(op, sources).outputs
@@ -88,9 +89,11 @@ class _Builder:
         for _ in range(ATTEMPTS):
             region = self._region(op.regions[0], [*counters, *types], sources[count:])
             results = [value.type for value in region.output_values[1:]]
-            wider = list(map(_joined, types, results))
-            if list(map(_form, wider)) == list(map(_form, types)):
-                return dataclasses.replace(op, types=(*types, *map(_stacked, results[op.carried :])), regions=(region,))
+            wider = list(map(join_types, types, results))
+            if list(map(type_pattern, wider)) == list(map(type_pattern, types)):
+                return dataclasses.replace(
+                    op, types=(*types, *map(stacked_type, results[op.carried :])), regions=(region,)
+                )
             types = wider
         return op
 

@@ -6,13 +6,13 @@ from functools import partial
 
 from ferrule import ops
 from ferrule.formats.onnx.entries import indexing as onnx_indexing
-from ferrule.formats.onnx.entries.arguments import scalar
 from ferrule.formats.samediff.entries.arithmetic import promoted, select
 from ferrule.formats.samediff.entries.registry import ENTRIES, MAX_SETTINGS, int_in, nd4j_op, require_cheap, stated_type
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
 from ferrule.ir.sizes import product, smaller
 from ferrule.ir.types import FLOAT32, INT64, is_integer
+from ferrule.ops.arguments import scalar
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.dynamic import count_up, true_positions
 from ferrule.ops.movement import along_axis

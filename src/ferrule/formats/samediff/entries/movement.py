@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from ferrule import ops
 from ferrule.formats.onnx.entries import movement as onnx_movement
-from ferrule.formats.onnx.entries.arguments import counted, require_rank, scalar
 from ferrule.formats.onnx.entries.sources import range_
 from ferrule.formats.samediff.entries.arithmetic import as_float, promoted
 from ferrule.formats.samediff.entries.registry import (
@@ -22,6 +21,7 @@ from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_natural, may_be_same, product, same
 from ferrule.ir.types import FLOAT32, INT32, is_float
+from ferrule.ops.arguments import counted, require_rank, scalar
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.derivatives import StopGradient
 from ferrule.ops.movement import slice_axis

@@ -12,8 +12,8 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.arguments import shaped
-from ferrule.formats.onnx.entries.packing import unpack_bytes
+from ferrule.formats.onnx.entries.common.arguments import shaped
+from ferrule.formats.onnx.entries.common.packing import unpack_bytes
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, Output

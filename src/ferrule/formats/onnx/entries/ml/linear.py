@@ -13,7 +13,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.errors import UnsupportedError
-from ferrule.formats.onnx.entries.machine_learning_features import as_rows, ml_op, one_list
+from ferrule.formats.onnx.entries.ml.features import as_rows, ml_op, one_list
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.sizes import same
 from ferrule.ir.types import FLOAT32, FLOAT64, STRING

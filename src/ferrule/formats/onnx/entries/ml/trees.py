@@ -9,8 +9,8 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.errors import UnsupportedError
-from ferrule.formats.onnx.entries.machine_learning_features import as_rows, ml_op, one_list
-from ferrule.formats.onnx.entries.machine_learning_linear import TRANSFORMS, both_classes, label_at, transformed
+from ferrule.formats.onnx.entries.ml.features import as_rows, ml_op, one_list
+from ferrule.formats.onnx.entries.ml.linear import TRANSFORMS, both_classes, label_at, transformed
 from ferrule.formats.onnx.forest import AGGREGATES, MEMBER, Forest
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT64

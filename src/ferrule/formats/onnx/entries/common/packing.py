@@ -7,8 +7,8 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.arguments import shaped
-from ferrule.formats.onnx.entries.operands import resized, single_size
+from ferrule.formats.onnx.entries.common.arguments import shaped
+from ferrule.formats.onnx.entries.common.operands import resized, single_size
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Output, Size

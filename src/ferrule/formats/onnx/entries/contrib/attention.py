@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.errors import ShapeError, UnsupportedError
-from ferrule.formats.onnx.entries.arguments import require_rank, shaped
-from ferrule.formats.onnx.entries.heads import (
+from ferrule.formats.onnx.entries.common.arguments import shaped
+from ferrule.formats.onnx.entries.common.heads import (
     Attending,
     after_past,
     all_of,
@@ -17,8 +17,7 @@ from ferrule.formats.onnx.entries.heads import (
     share,
     split_heads,
 )
-from ferrule.formats.onnx.entries.microsoft_quantized import matmul_integer_to_float
-from ferrule.formats.onnx.entries.operands import (
+from ferrule.formats.onnx.entries.common.operands import (
     MICROSOFT,
     look_up,
     plus,
@@ -27,10 +26,12 @@ from ferrule.formats.onnx.entries.operands import (
     single_size,
     unwrapped,
 )
+from ferrule.formats.onnx.entries.contrib.quantized import matmul_integer_to_float
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_same, same
 from ferrule.ir.types import INT64
+from ferrule.ops.arguments import require_rank
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.sources import size_tensor

@@ -1,0 +1,1 @@
+"""Helpers that the entries of several domains share."""
