@@ -185,6 +185,7 @@ class Bitcast(Op):
 
 
 def cast(x: Output, dtype: DTypeLike) -> Output:
+    """`x` converted to `dtype`. A float becomes an integer by dropping its fraction."""
     return x if x.dtype == np.dtype(dtype) else Cast(np.dtype(dtype))(x)
 
 
@@ -194,6 +195,7 @@ def relaxed_cast(x: Output, dtype: DTypeLike) -> Output:
 
 
 def bitcast(x: Output, dtype: DTypeLike) -> Output:
+    """The bits of `x` read as `dtype`, which must have the same width."""
     return x if x.dtype == np.dtype(dtype) else Bitcast(np.dtype(dtype))(x)
 
 
@@ -304,28 +306,35 @@ shift_left, shift_right = map(_binary, ["shift_left", "shift_right"])
 
 
 def where(condition: Output, then: Any, otherwise: Any) -> Output:
+    """`then` where the boolean `condition` holds, and `otherwise` elsewhere. All three broadcast."""
     return Elementwise("where")(condition, *_in_one_type(then, otherwise))
 
 
 def greater(a: Any, b: Any) -> Output:
+    """Whether `a > b`, for each element."""
     return less(b, a)
 
 
 def greater_equal(a: Any, b: Any) -> Output:
+    """Whether `a >= b`, for each element."""
     return less_equal(b, a)
 
 
 def not_equal(a: Any, b: Any) -> Output:
+    """Whether `a != b`, for each element."""
     return ~equal(a, b)
 
 
 def is_nan(x: Output) -> Output:
+    """Whether each element is NaN."""
     return not_equal(x, x)
 
 
 def clip(x: Output, low: Any, high: Any) -> Output:
+    """Each element limited to the range from `low` to `high`."""
     return minimum(maximum(x, low), high)
 
 
 def relu(x: Output) -> Output:
+    """`x` with its negative elements set to zero."""
     return maximum(x, 0)

@@ -78,10 +78,12 @@ class Scatter(Op):
 
 
 def gather(x: Output, indices: Sequence[Output], axis: int = 0) -> Output:
+    """NumPy's `x[:, ..., i, j]`: the index tensors, broadcast together, select from `axis` and the axes after it."""
     return Gather(normalize_axis(axis, x.rank))(x, *indices)
 
 
 def take(x: Output, indices: Output, axis: int = 0) -> Output:
+    """The slices of `x` at `indices` along `axis`, as in `numpy.take`."""
     return gather(x, [indices], axis)
 
 
@@ -92,9 +94,14 @@ def indices_along_axis(indices: Output, axis: int) -> list[Output]:
 
 
 def take_along_axis(x: Output, indices: Output, axis: int) -> Output:
+    """An element of `x` for each of `indices`, which has the same rank and gives its position along `axis`."""
     require(x.rank == indices.rank, f"the data is {x.type}, so indices of type {indices.type} have the wrong rank")
     return gather(x, indices_along_axis(indices, axis))
 
 
 def scatter(x: Output, indices: Sequence[Output], updates: Output, combine: str = "replace") -> Output:
+    """A copy of `x` with `updates` written to `x[i, j]`, where `indices` is `[i, j]`.
+
+    `combine` is "replace", "add", "multiply", "maximum" or "minimum". Updates apply in row-major order.
+    """
     return Scatter(combine)(x, updates, *indices)

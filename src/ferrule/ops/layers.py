@@ -140,20 +140,28 @@ class MaskedAttention(Attention):
 
 
 def softmax(x: Output, axis: int = -1) -> Output:
+    """The exponentials of `x`, scaled to sum to one along `axis`."""
     return Softmax(normalize_axis(axis, x.rank))(x)
 
 
 def log_softmax(x: Output, axis: int = -1) -> Output:
+    """The logarithm of `softmax`, computed without overflow."""
     return LogSoftmax(normalize_axis(axis, x.rank))(x)
 
 
 def normalize(x: Output, axes: Axes = -1, epsilon: float = 1e-5, centered: bool = True) -> Output:
+    """Layer norm along `axes` without its scale and bias, or RMS norm if not `centered`."""
     return Normalize(normalize_axes(axes, x.rank), float(epsilon), centered)(x)
 
 
 def gelu(x: Output, approximate: bool = False) -> Output:
+    """`x` times the normal distribution function of `x`, or the usual tanh formula if `approximate`."""
     return Gelu(approximate)(x)
 
 
 def attention(queries: Output, keys: Output, values: Output, scale: float, mask: Output | None = None) -> Output:
+    """`softmax(scale * queries @ keys' + mask) @ values`, on [..., q, d], [..., k, d] and [..., k, e].
+
+    Leading axes broadcast, and the mask is optional.
+    """
     return Attention(float(scale))(queries, keys, values, *([] if mask is None else [mask]))

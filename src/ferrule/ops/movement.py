@@ -145,22 +145,26 @@ def reshape(x: Output, shape: Iterable[Size]) -> Output:
 
 
 def transpose(x: Output, order: Iterable[int] | None = None) -> Output:
+    """`x` with its axes in `order`, or reversed if there is none."""
     axes = tuple(reversed(range(x.rank)) if order is None else (normalize_axis(axis, x.rank) for axis in order))
     return x if axes == tuple(range(x.rank)) else Transpose(axes)(x)
 
 
 def move_axis(x: Output, source: int, destination: int) -> Output:
+    """`x` with axis `source` moved to `destination`. The other axes keep their order."""
     order = list(range(x.rank))
     order.insert(normalize_axis(destination, x.rank), order.pop(normalize_axis(source, x.rank)))
     return transpose(x, order)
 
 
 def broadcast_to(x: Output, shape: Iterable[Size]) -> Output:
+    """`x` repeated to fill `shape`, by the broadcasting rules of NumPy."""
     sizes = _sizes(shape)
     return x if sizes == x.shape else Broadcast(sizes)(x)
 
 
 def full(shape: Iterable[Size], value: Any, dtype: DTypeLike) -> Output:
+    """A tensor of `shape` and `dtype` in which every element is `value`."""
     return broadcast_to(as_value(value, np.dtype(dtype)), shape)
 
 
@@ -175,6 +179,7 @@ def unsqueeze(x: Output, axes: int | Iterable[int]) -> Output:
 
 
 def squeeze(x: Output, axes: int | Iterable[int]) -> Output:
+    """`x` without the given axes, each of which must have size 1."""
     dropped = normalize_axes(axes, x.rank)
     for axis in dropped:
         require(may_be_same(x.shape[axis], 1), f"axis {axis} of {x.type} cannot be squeezed, since its size is not 1")
@@ -241,6 +246,7 @@ def subscript(x: Output, key: Any) -> Output:
 
 
 def split(x: Output, axis: int, sizes: Iterable[Size]) -> list[Output]:
+    """`x` cut along `axis` into parts of the given sizes, which must add up to the whole."""
     parts: list[Output] = []
     start: Size = 0
     for size in sizes:
@@ -251,11 +257,13 @@ def split(x: Output, axis: int, sizes: Iterable[Size]) -> list[Output]:
 
 
 def concat(parts: Sequence[Output], axis: int = 0) -> Output:
+    """The parts joined along an existing axis."""
     require(len(parts) > 0, "there is nothing to concatenate")
     return parts[0] if len(parts) == 1 else Concat(normalize_axis(axis, parts[0].rank))(*parts)
 
 
 def stack(parts: Sequence[Output], axis: int = 0) -> Output:
+    """The parts joined along a new axis."""
     return concat([unsqueeze(part, axis) for part in parts], axis)
 
 

@@ -77,8 +77,10 @@ class BlockProduct(Composite):
 
 
 def quantize(x: Output, scale: Output, zero: Output) -> Output:
+    """`round(x / scale) + zero`, with ties to even, saturated to the type of `zero`."""
     return Quantize()(x, scale, zero)
 
 
 def dequantize(x: Output, scale: Output, zero: Output) -> Output:
+    """`(x - zero) * scale`, in the scale's type."""
     return Dequantize()(x, scale, zero)

@@ -116,22 +116,27 @@ def reduce(combine: str, x: Output, axes: Axes = None, keep: bool = False) -> Ou
 
 
 def reduce_sum(x: Output, axes: Axes = None, keep: bool = False) -> Output:
+    """The sum along `axes`, or along all axes if None. With `keep` those stay with size 1."""
     return reduce("add", x, axes, keep)
 
 
 def reduce_product(x: Output, axes: Axes = None, keep: bool = False) -> Output:
+    """The product along `axes`, or along all axes if None. With `keep` those stay with size 1."""
     return reduce("multiply", x, axes, keep)
 
 
 def reduce_max(x: Output, axes: Axes = None, keep: bool = False) -> Output:
+    """The largest element along `axes`, or along all axes if None. With `keep` those stay with size 1."""
     return reduce("maximum", x, axes, keep)
 
 
 def reduce_min(x: Output, axes: Axes = None, keep: bool = False) -> Output:
+    """The smallest element along `axes`, or along all axes if None. With `keep` those stay with size 1."""
     return reduce("minimum", x, axes, keep)
 
 
 def reduce_mean(x: Output, axes: Axes = None, keep: bool = False) -> Output:
+    """The mean along `axes`, or along all axes if None. With `keep` those stay with size 1."""
     return reduce("mean", x, axes, keep)
 
 
@@ -151,13 +156,19 @@ def arg_max(x: Output, axis: int, keep: bool = False, last: bool = False) -> Out
 
 
 def arg_min(x: Output, axis: int, keep: bool = False, last: bool = False) -> Output:
+    """The first (or `last`) position of the smallest element. A NaN wins."""
     return _position_of("minimum", x, axis, keep, last)
 
 
 def cumulative(combine: str, x: Output, axis: int) -> Output:
+    """Each element combined with all before it along `axis`, by "add", "multiply", "maximum" or "minimum"."""
     return Cumulative(combine, normalize_axis(axis, x.rank))(x)
 
 
 def arg_sort(x: Output, axis: int = -1, count: Size | None = None, descending: bool = False) -> Output:
+    """The positions of the first `count` elements (by default all) in sorted order along `axis`.
+
+    Ties keep their order, and NaN is the largest.
+    """
     axis = normalize_axis(axis, x.rank)
     return ArgSort(axis, x.shape[axis] if count is None else count, descending)(x)

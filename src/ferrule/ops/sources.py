@@ -100,8 +100,10 @@ def size_tensor(sizes: Any) -> Output:
 
 
 def shape_of(x: Output) -> Output:
+    """The sizes of `x`, as an int64 vector."""
     return ShapeOf()(x)
 
 
 def iota(count: Size) -> Output:
+    """The int64 vector 0, 1, ..., `count` - 1."""
     return Iota(count)()

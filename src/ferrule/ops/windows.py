@@ -231,6 +231,10 @@ def conv(
     after: Padding = 0,
     groups: int = 1,
 ) -> Output:
+    """Convolve `x` [batch, channels, *space] with `weights` [out channels, channels / groups, *window].
+
+    The window is not flipped. `before` and `after` pad each spatial axis with zeros.
+    """
     steps, gaps, low, high = _geometry(x, strides, dilations, before, after)
     return Conv(steps, gaps, low, high, groups)(x, weights)
 
@@ -245,6 +249,10 @@ def conv_transpose(
     after: Padding = 0,
     groups: int = 1,
 ) -> Output:
+    """The transposed convolution of `x` with `weights` [channels, out channels / groups, *window].
+
+    `before` and `after` are cropped from each spatial axis of the full result.
+    """
     steps, gaps, low, high = _geometry(x, strides, dilations, before, after)
     return ConvTranspose(steps, gaps, low, high, groups)(x, weights)
 
@@ -259,5 +267,9 @@ def pool(
     before: Padding = 0,
     after: Padding = 0,
 ) -> Output:
+    """The "maximum" or the sum ("add") of each window of `x` [batch, channels, *space].
+
+    `before` and `after` pad each spatial axis, and the padding takes no part in the result.
+    """
     steps, gaps, low, high, sizes = _geometry(x, strides, dilations, before, after, window)
     return Pool(steps, gaps, low, high, sizes, combine)(x)
