@@ -7,8 +7,8 @@ import sys
 
 import numpy as np
 import torch
-from autodiff.cases import CASES
-from autodiff.differences import run
+from support.autodiff.cases import CASES
+from support.autodiff.differences import run
 
 import ferrule
 

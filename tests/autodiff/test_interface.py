@@ -5,8 +5,8 @@ import pickle
 import ml_dtypes
 import numpy as np
 import pytest
-from autodiff.cases import CASES, weighted_sum
-from autodiff.differences import assert_close, assert_matches_differences, run
+from support.autodiff.cases import CASES, weighted_sum
+from support.autodiff.differences import assert_close, assert_matches_differences, run
 
 import ferrule
 from ferrule import ops

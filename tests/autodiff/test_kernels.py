@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from autodiff.differences import assert_close
+from support.autodiff.differences import assert_close
 
 import ferrule
 from ferrule import ops

@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import onnx.parser
 import pytest
-from autodiff.differences import assert_close, assert_matches_differences, run
 from onnx import numpy_helper
+from support.autodiff.differences import assert_close, assert_matches_differences, run
 
 import ferrule
 from ferrule.errors import UnsupportedError

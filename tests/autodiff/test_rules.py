@@ -8,8 +8,8 @@ import platform
 
 import numpy as np
 import pytest
-from autodiff.cases import CASES
-from autodiff.differences import assert_close, assert_matches_differences, run
+from support.autodiff.cases import CASES
+from support.autodiff.differences import assert_close, assert_matches_differences, run
 
 import ferrule
 from ferrule import ops

@@ -9,7 +9,8 @@ import huggingface_hub
 import numpy as np
 import onnx
 import pytest
-from as_a_user import floats, model, model_bytes, python
+from support.models import floats, model, model_bytes
+from support.processes import python
 
 import ferrule
 from ferrule.cli import main

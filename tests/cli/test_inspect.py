@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from as_a_user import floats, model, model_bytes
-from samediff.sketches import collatz
+from support.models import floats, model, model_bytes
+from support.samediff.sketches import collatz
 
 import ferrule
 from ferrule import ops

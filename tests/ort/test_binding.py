@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from as_a_user import floats, model_bytes
+from support.models import floats, model_bytes
 
 from ferrule import ort
 

@@ -7,7 +7,8 @@ from importlib.util import find_spec
 
 import numpy as np
 import pytest
-from as_a_user import TESTS, python
+from support.paths import ROOT, TESTS
+from support.processes import python
 
 
 def test_every_way_of_finding_onnxruntime_finds_ferrule():
@@ -52,12 +53,11 @@ def on_both(package, *arguments):
 
 
 def test_magika():
-    root = TESTS.parent
     files = [
-        root / "src" / "ferrule" / "ir" / "node.py",
-        root / "pyproject.toml",
-        root / "LICENSE",
-        root / ".ci" / "run",
+        ROOT / "src" / "ferrule" / "ir" / "node.py",
+        ROOT / "pyproject.toml",
+        ROOT / "LICENSE",
+        ROOT / ".ci" / "run",
     ]
     assert on_both("magika", *files) == ["python", "toml", "txt", "shell"]
 

@@ -7,7 +7,9 @@ import threading
 import numpy as np
 import onnxruntime
 import pytest
-from as_a_user import COUNTER, TESTS, floats, model_bytes, python
+from support.models import COUNTER, floats, model_bytes
+from support.paths import SHARED
+from support.processes import python
 
 import ferrule
 from ferrule import errors, ort
@@ -207,7 +209,7 @@ def test_session_options():
 
 
 def test_the_shared_cases():
-    script = TESTS.parent.parent / "shared" / "cases" / "check.py"
+    script = SHARED / "cases" / "check.py"
     if not script.exists():
         pytest.skip("../shared is not beside the checkout")
     right, _, total, _ = python("-B", script, "ferrule.ort")[0].split()

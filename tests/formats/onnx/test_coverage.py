@@ -1,0 +1,37 @@
+"""The importer's tables against ONNX's schemas."""
+
+import inspect
+
+from onnx import defs
+from support.onnx_ops import ops_table
+
+from ferrule.formats.onnx.precheck import NEWEST_OPSETS
+from ferrule.formats.onnx.registry import find_entry
+
+
+def test_table_of_ops_is_current():
+    assert ops_table.PAGE.read_text() == ops_table.page(), "run python tests/support/onnx_ops/ops_table.py"
+
+
+def test_newest_opsets_are_those_of_onnx():
+    assert (NEWEST_OPSETS[""], NEWEST_OPSETS["ai.onnx.ml"]) == (defs.onnx_opset_version(), defs.onnx_ml_opset_version())
+
+
+def test_every_standard_op_is_supported_in_every_opset():
+    rows = [*ops_table.rows(""), *ops_table.rows("ai.onnx.ml")]
+    assert len(rows) > 200
+    assert [name for name, defined, supported in rows if defined != supported] == []
+
+
+def test_entries_take_every_attribute_of_their_schemas():
+    lacking = set()
+    for domain in ("", "ai.onnx.ml"):
+        for name, defined, _ in ops_table.rows(domain):
+            for opset in defined:
+                entry = find_entry(domain, name, opset)
+                if entry and defs.has(name, opset, domain):
+                    parameters = entry.signature.parameters
+                    if all(parameter.kind != inspect.Parameter.VAR_KEYWORD for parameter in parameters.values()):
+                        attributes = defs.get_schema(name, opset, domain).attributes
+                        lacking |= {(name, attribute) for attribute in attributes.keys() - parameters.keys()}
+    assert lacking == set()

@@ -1,0 +1,86 @@
+"""What happens to whole processes: threads, forks, signals, limits and the cache folder. See scenarios.py."""
+
+import os
+import sys
+
+import pytest
+from support.paths import TESTS
+from support.processes import finish, start_python
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these use fork, /proc and resource limits")
+
+
+def start(name, **environment):
+    # NumPy's own workers would be taken for ours, and do not all survive a fork.
+    return start_python(TESTS / "runtime" / "scenarios.py", name, OPENBLAS_NUM_THREADS=1, **environment)
+
+
+def assert_done(process):
+    output, errors = finish(process)
+    assert output == "done\n" and "Traceback" not in errors, errors
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "many_threads",
+        "fork",
+        "fork_while_others_run",
+        "sent_to_another_process",
+        "idle",
+        "one_thread_starts_no_worker",
+        "fork_during_a_run_with_state",
+        "code_far_from_other_code",
+        "interrupted_start",
+        "interrupted_loop",
+        "interrupted_requests",
+        "exit_while_others_run",
+        "sessions_come_and_go",
+        "absurd_allocations",
+    ],
+)
+def test_scenario(name):
+    assert_done(start(name))
+
+
+def cached_files(folder):
+    files = sorted(path for path in folder.rglob("*") if path.is_file())
+    assert files, "nothing was cached, so this would prove nothing"
+    return files
+
+
+def test_processes_fill_one_cache_at_once(tmp_path):
+    for process in [start("one_request", FERRULE_CACHE_DIR=tmp_path / "new" / "cache") for _ in range(3)]:
+        assert_done(process)
+    before = [(path, path.stat().st_ino) for path in cached_files(tmp_path)]
+    assert_done(start("one_request", FERRULE_CACHE_DIR=tmp_path / "new" / "cache"))
+    assert [(path, path.stat().st_ino) for path in cached_files(tmp_path)] == before, "a warm start compiled again"
+
+
+def test_a_damaged_cache_is_never_run(tmp_path):
+    assert_done(start("one_request", FERRULE_CACHE_DIR=tmp_path))
+    whole = {path: path.read_bytes() for path in cached_files(tmp_path)}
+    for damage in (
+        lambda content: b"",
+        lambda content: content[: len(content) // 2],
+        lambda content: content[:200] + bytes(byte ^ 0x55 for byte in content[200:400]) + content[400:],
+    ):
+        for path, content in whole.items():
+            path.write_bytes(damage(content))
+        assert_done(start("one_request", FERRULE_CACHE_DIR=tmp_path))
+    for path in whole:
+        path.unlink()
+        path.mkdir()
+    assert_done(start("one_request", FERRULE_CACHE_DIR=tmp_path))
+
+
+def test_a_cache_folder_that_cannot_be_made(tmp_path):
+    (tmp_path / "file").touch()
+    assert_done(start("one_request", FERRULE_CACHE_DIR=tmp_path / "file" / "cache"))
+
+
+def test_a_read_only_cache_folder(tmp_path):
+    tmp_path.chmod(0o555)
+    # Permissions do not bind root, but nobody can create a file in /proc.
+    assert_done(start("one_request", FERRULE_CACHE_DIR="/proc/self" if os.geteuid() == 0 else tmp_path))
+    assert not list(tmp_path.iterdir())
