@@ -74,7 +74,8 @@ def host_ops(names: Sequence[str]) -> None:
 def timings(loading: float, compiling: float, latency: Latency) -> None:
     parts = f"{format_duration(loading)} to load, {format_duration(compiling)} to compile and run"
     row("first result", f"{format_duration(loading + compiling)}  ({parts})")
-    spread = f"fastest {format_duration(latency.fastest)}, 90% within {format_duration(latency.slow_tenth)}, {latency.runs} runs"
+    fastest, slow = format_duration(latency.fastest), format_duration(latency.slow_tenth)
+    spread = f"fastest {fastest}, 90% within {slow}, {latency.runs} runs"
     row("median", f"{format_duration(latency.median)}  ({spread})")
 
 

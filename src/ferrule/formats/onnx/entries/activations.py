@@ -5,27 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, one_of, widen, within
 from ferrule.formats.onnx.entries.movement import flatten
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
+from ferrule.ops.builders.activations import elu, hard_sigmoid, leak, leaky_relu, mish, selu, softplus, softsign
+from ferrule.ops.builders.arguments import Ints, as_real, one_of, widen, within
 from ferrule.ops.checks import normalize_axis
-from ferrule.ops.elementwise import as_value, relaxed_cast
+from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import along_axis, positions
 
 
-def _leak(x: Output, slope: Output | float) -> Output:
-    return ops.where(ops.less_equal(x, 0), x * as_value(slope, x.dtype), x)
-
-
 @onnx_op("LeakyRelu")
-def leaky_relu(x: Output, *, alpha: float = 0.01, consumed_inputs: Ints = ()) -> Output:
-    return relaxed_cast(_leak(widen(x), alpha), x.dtype)
+def leaky_relu_(x: Output, *, alpha: float = 0.01, consumed_inputs: Ints = ()) -> Output:
+    return leaky_relu(x, alpha=alpha)
 
 
 @onnx_op("PRelu", since=7)
 def parametric_relu(x: Output, slope: Output) -> Output:
-    return _leak(x, within(slope, x))
+    return leak(x, within(slope, x))
 
 
 @onnx_op("PRelu")
@@ -39,14 +36,8 @@ def thresholded_relu(x: Output, *, alpha: float = 1.0) -> Output:
 
 
 @onnx_op("Elu")
-def elu(x: Output, *, alpha: float = 1.0, consumed_inputs: Ints = ()) -> Output:
-    wide = widen(x)
-    return relaxed_cast(ops.where(ops.less_equal(wide, 0), ops.expm1(wide) * alpha, wide), x.dtype)
-
-
-@onnx_op("Selu", since=6)
-def selu(x: Output, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Output:
-    return relaxed_cast(elu(widen(x), alpha=alpha) * gamma, x.dtype)
+def elu_(x: Output, *, alpha: float = 1.0, consumed_inputs: Ints = ()) -> Output:
+    return elu(x, alpha=alpha)
 
 
 @onnx_op("Selu")
@@ -63,8 +54,8 @@ def celu(x: Output, *, alpha: float = 1.0) -> Output:
 
 
 @onnx_op("HardSigmoid")
-def hard_sigmoid(x: Output, *, alpha: float = 0.2, beta: float = 0.5, consumed_inputs: Ints = ()) -> Output:
-    return relaxed_cast(ops.clip(widen(x) * alpha + beta, 0, 1), x.dtype)
+def hard_sigmoid_(x: Output, *, alpha: float = 0.2, beta: float = 0.5, consumed_inputs: Ints = ()) -> Output:
+    return hard_sigmoid(x, alpha=alpha, beta=beta)
 
 
 @onnx_op("HardSwish")
@@ -77,24 +68,6 @@ def hard_swish(x: Output) -> Output:
 def swish(x: Output, *, alpha: float = 1.0) -> Output:
     wide = widen(x)
     return relaxed_cast(wide * ops.sigmoid(wide if alpha == 1 else wide * alpha), x.dtype)
-
-
-@onnx_op("Softplus")
-def softplus(x: Output) -> Output:
-    wide = widen(x)
-    return relaxed_cast(ops.maximum(0, wide) + ops.log1p(ops.exp(-abs(wide))), x.dtype)
-
-
-@onnx_op("Softsign")
-def softsign(x: Output) -> Output:
-    wide = widen(x)
-    return relaxed_cast(wide / (abs(wide) + 1), x.dtype)
-
-
-@onnx_op("Mish")
-def mish(x: Output) -> Output:
-    wide = widen(x)
-    return relaxed_cast(wide * ops.tanh(softplus(wide)), x.dtype)
 
 
 @onnx_op("Shrink")
@@ -131,3 +104,9 @@ def _register_softmax(name: str, function: Callable[[Output, int], Output]) -> N
 _register_softmax("Softmax", ops.softmax)
 _register_softmax("LogSoftmax", ops.log_softmax)
 _register_softmax("Hardmax", _hardmax)
+
+
+onnx_op("Selu", since=6)(selu)
+onnx_op("Softplus")(softplus)
+onnx_op("Softsign")(softsign)
+onnx_op("Mish")(mish)

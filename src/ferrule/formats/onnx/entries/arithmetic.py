@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, one_of, widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, is_float
-from ferrule.ops.arguments import scalar
+from ferrule.ops.builders.arguments import Ints, as_real, one_of, scalar, widen
+from ferrule.ops.builders.arithmetic import is_infinite
 from ferrule.ops.checks import normalize_axis
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import constant_scalar
@@ -119,16 +118,6 @@ def where(condition: Output, then: Output, otherwise: Output) -> Output:
     return ops.where(condition, then, otherwise)
 
 
-@onnx_op("IsInf")
-def is_infinite(x: Output, *, detect_negative: int = 1, detect_positive: int = 1) -> Output:
-    x = widen(x)  # Some 8-bit floats have no infinity to compare with.
-    if detect_negative and detect_positive:
-        return ops.equal(abs(x), math.inf)
-    if detect_negative or detect_positive:
-        return ops.equal(x, math.inf if detect_positive else -math.inf)
-    return ops.full(x.shape, False, bool)
-
-
 @onnx_op("Clip", since=11)
 def clip(x: Output, low: Output | None = None, high: Output | None = None) -> Output:
     x = x if low is None else ops.maximum(x, scalar(low, "min"))
@@ -140,3 +129,6 @@ def clip_to_attributes(
     x: Output, *, min: float = -3.4028234663852886e38, max: float = 3.4028234663852886e38, consumed_inputs: Ints = ()
 ) -> Output:
     return ops.clip(x, min, max)
+
+
+onnx_op("IsInf")(is_infinite)

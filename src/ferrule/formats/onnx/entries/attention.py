@@ -6,7 +6,6 @@ import math
 
 from ferrule import ops
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import one_of, shaped
 from ferrule.formats.onnx.entries.common.heads import (
     Attending,
     after_past,
@@ -23,7 +22,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, may_be_natural, same
 from ferrule.ir.types import BOOL, FLOAT64
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import one_of, require_rank, shaped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 

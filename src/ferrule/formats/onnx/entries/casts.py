@@ -11,10 +11,10 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import RunError
 from ferrule.formats.onnx.element_types import NAMES, dtype_of
-from ferrule.formats.onnx.entries.common.arguments import one_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, Output, TensorType
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, STRING, is_float
+from ferrule.ops.builders.arguments import one_of
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, widened
 from ferrule.ops.opaque import Host

@@ -9,15 +9,14 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.errors import RunError
-from ferrule.formats.onnx.entries.common.arguments import Ints, one_of, shaped, widen
-from ferrule.formats.onnx.entries.common.coordinates import clamped
 from ferrule.formats.onnx.entries.common.operands import unwrapped
 from ferrule.formats.onnx.entries.sampling import weighted_neighbors
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import FLOAT32, INT64
-from ferrule.ops.arguments import counted, require_rank, scalar
+from ferrule.ops.builders.arguments import Ints, counted, one_of, require_rank, scalar, shaped, widen
+from ferrule.ops.builders.coordinates import clamped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import along_axis

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 
 from ferrule import ops
 from ferrule.errors import ShapeError
-from ferrule.formats.onnx.entries.common.arguments import widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import broadcast_size, product
+from ferrule.ops.builders.arguments import widen
 from ferrule.ops.checks import common_size, require
 from ferrule.ops.elementwise import relaxed_cast
 

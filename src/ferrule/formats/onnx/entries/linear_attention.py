@@ -5,14 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import one_of, shaped
 from ferrule.formats.onnx.entries.common.heads import merge_heads, share, split_heads
 from ferrule.formats.onnx.entries.common.operands import resized
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import ceil_divide, fixed
 from ferrule.ir.types import FLOAT32, FLOAT64
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import one_of, require_rank, shaped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.recurrence import recur

@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, one_of, shaped, widen
 from ferrule.formats.onnx.entries.common.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import BOOL, INT64
-from ferrule.ops.arguments import require_rank, scalar
+from ferrule.ops.builders.arguments import Ints, one_of, require_rank, scalar, shaped, widen
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_array

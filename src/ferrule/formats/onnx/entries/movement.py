@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, one_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import exact_quotient, if_zero, larger, may_be_same, product, same
-from ferrule.ops.arguments import counted, require_rank
+from ferrule.ir.sizes import exact_quotient, if_zero, larger, product, same
+from ferrule.ops.builders.arguments import Ints
+from ferrule.ops.builders.movement import depth_to_space, space_to_depth, squeeze_by_attribute, tile
 from ferrule.ops.checks import broadcast_shapes, require, require_natural, show
 from ferrule.ops.known import known_ints, known_sizes
 from ferrule.ops.movement import with_size
@@ -56,11 +56,6 @@ def flatten(x: Output, *, axis: int = 1) -> Output:
     return ops.reshape(x, (product(x.shape[:axis]), product(x.shape[axis:])))
 
 
-@onnx_op("Squeeze")
-def squeeze_by_attribute(x: Output, *, axes: Sequence[int] = ()) -> Output:
-    return ops.squeeze(x, axes or [axis for axis, size in enumerate(x.shape) if same(size, 1)])
-
-
 @onnx_op("Squeeze", since=13)
 def squeeze(x: Output, axes: Output | None = None) -> Output:
     return squeeze_by_attribute(x, axes=() if axes is None else known_ints(axes))
@@ -86,47 +81,12 @@ def expand(x: Output, shape: Output) -> Output:
     return ops.broadcast_to(x, broadcast_shapes(x.shape, tuple(known_sizes(shape))))
 
 
-@onnx_op("Tile", since=6)
-def tile(x: Output, repeats: Output) -> Output:
-    counts = counted("repeats", known_sizes(repeats), x.rank)
-    require_natural(counts, "the result")
-    apart: list[Size] = []
-    repeated: list[Size] = []
-    for count, size in zip(counts, x.shape, strict=True):
-        apart += [size] if count == 1 else [1, size]
-        repeated += [size] if count == 1 else [count, size]
-    copies = ops.broadcast_to(ops.reshape(x, apart), repeated)
-    return ops.reshape(copies, [count * size for count, size in zip(counts, x.shape, strict=True)])
-
-
 @onnx_op("Concat")
 def concat(*parts: Output, axis: int = 1) -> Output:
     return ops.concat(parts, axis)
 
 
-def _blocks(size: Size, block: int, what: str) -> Size:
-    require(block > 0, f"the block size must be positive, but is {block}")
-    require(may_be_same(size % block, 0), f"{what}, {show([size])}, is not a multiple of {block}")
-    return size // block
-
-
-@onnx_op("DepthToSpace")
-def depth_to_space(x: Output, *, blocksize: int, mode: str = "DCR") -> Output:
-    require_rank(x, "the input", 4)
-    batch, channels, height, width = x.shape
-    depth = _blocks(_blocks(channels, blocksize, "the depth"), blocksize, "the depth of a row of a block")
-    if one_of("mode", mode, ("DCR", "CRD")) == "DCR":
-        x = ops.transpose(ops.reshape(x, (batch, blocksize, blocksize, depth, height, width)), (0, 3, 4, 1, 5, 2))
-    else:
-        x = ops.transpose(ops.reshape(x, (batch, depth, blocksize, blocksize, height, width)), (0, 1, 4, 2, 5, 3))
-    return ops.reshape(x, (batch, depth, height * blocksize, width * blocksize))
-
-
-@onnx_op("SpaceToDepth")
-def space_to_depth(x: Output, *, blocksize: int, mode: str = "DCR") -> Output:
-    require_rank(x, "the input", 4)
-    batch, channels, height, width = x.shape
-    rows, columns = _blocks(height, blocksize, "the height"), _blocks(width, blocksize, "the width")
-    order = (0, 3, 5, 1, 2, 4) if one_of("mode", mode, ("DCR", "CRD")) == "DCR" else (0, 1, 3, 5, 2, 4)
-    x = ops.transpose(ops.reshape(x, (batch, channels, rows, blocksize, columns, blocksize)), order)
-    return ops.reshape(x, (batch, channels * blocksize**2, rows, columns))
+onnx_op("Squeeze")(squeeze_by_attribute)
+onnx_op("Tile", since=6)(tile)
+onnx_op("DepthToSpace")(depth_to_space)
+onnx_op("SpaceToDepth")(space_to_depth)

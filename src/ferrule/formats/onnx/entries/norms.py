@@ -8,12 +8,11 @@ from collections.abc import Iterable
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import Ints, one_of, per_channel, widen, within
 from ferrule.formats.onnx.entries.pooling import lp_norm, spatial_axes
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import may_be_same, product
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import Ints, one_of, per_channel, require_rank, widen, within
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import relaxed_cast
 

@@ -7,11 +7,10 @@ import math
 import numpy as np
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import as_real, shaped, within
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
 from ferrule.ir.types import is_float
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import as_real, require_rank, shaped, within
 from ferrule.ops.elementwise import as_value, relaxed_cast
 from ferrule.ops.opaque import Host
 

@@ -9,14 +9,13 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import shaped
 from ferrule.formats.onnx.entries.common.operands import MICROSOFT
-from ferrule.formats.onnx.entries.convolution import conv
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Output
 from ferrule.ir.sizes import ceil_divide, product, same
 from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, is_integer
-from ferrule.ops.arguments import scalar
+from ferrule.ops.builders.arguments import scalar, shaped
+from ferrule.ops.builders.convolution import conv
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import at_least_float32
 from ferrule.ops.movement import along_axis, with_size

@@ -13,7 +13,7 @@ from ferrule.formats.onnx.element_types import dtype_of
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, OpaqueType, Output, Shape
 from ferrule.ir.types import FLOAT32, FLOAT64, INT32
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import require_rank
 from ferrule.ops.checks import require_natural
 from ferrule.ops.dynamic import when_known
 from ferrule.ops.elementwise import at_least_float32

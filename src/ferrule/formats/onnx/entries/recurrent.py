@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import one_of, shaped
 from ferrule.formats.onnx.entries.common.named_activations import PARAMETERS, activate, activation_name
 from ferrule.formats.onnx.entries.common.operands import MICROSOFT, unwrapped
 from ferrule.formats.onnx.entries.quantized import dequantized
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.types import INT64
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import one_of, require_rank, shaped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 from ferrule.ops.recurrence import recur

@@ -6,17 +6,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, widen
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import larger, product
 from ferrule.ir.types import INT64, is_float
-from ferrule.ops.arguments import scalar
-from ferrule.ops.checks import normalize_axes, normalize_axis
+from ferrule.ops.builders.arguments import Ints, as_real, widen
+from ferrule.ops.builders.reductions import cumulative_product, cumulative_sum
+from ferrule.ops.checks import normalize_axes
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_ints
-from ferrule.ops.movement import slice_axis, with_size
-from ferrule.ops.reduction import neutral
 
 Reduction = Callable[[Output, Ints], Output]
 
@@ -90,20 +88,5 @@ def arg_min(x: Output, *, axis: int = 0, keepdims: int = 1, select_last_index: i
     return ops.arg_min(x, axis, bool(keepdims), bool(select_last_index))
 
 
-def _cumulative(combine: str, x: Output, along: Output, exclusive: int, reverse: int) -> Output:
-    axis, step = normalize_axis(known_ints(scalar(along, "the axis"))[0], x.rank), -1 if reverse else 1
-    x = slice_axis(x, axis, None, None, step)
-    if exclusive:
-        shift = with_size((0,) * x.rank, axis, 1)
-        x = ops.pad(x, shift, [-amount for amount in shift], neutral(combine, x.dtype))
-    return slice_axis(ops.cumulative(combine, x, axis), axis, None, None, step)
-
-
-@onnx_op("CumSum")
-def cumulative_sum(x: Output, axis: Output, *, exclusive: int = 0, reverse: int = 0) -> Output:
-    return _cumulative("add", x, axis, exclusive, reverse)
-
-
-@onnx_op("CumProd")
-def cumulative_product(x: Output, axis: Output, *, exclusive: int = 0, reverse: int = 0) -> Output:
-    return _cumulative("multiply", x, axis, exclusive, reverse)
+onnx_op("CumSum")(cumulative_sum)
+onnx_op("CumProd")(cumulative_product)

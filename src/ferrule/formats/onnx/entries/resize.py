@@ -9,13 +9,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, one_of, shaped
-from ferrule.formats.onnx.entries.common.coordinates import cubic_weight, inside, neighbors
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size, Undecided
 from ferrule.ir.sizes import ceil_divide, larger, same
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, highest, is_float, lowest, open_type
-from ferrule.ops.arguments import counted, distinct_axes
+from ferrule.ops.builders.arguments import Ints, as_real, counted, distinct_axes, one_of, shaped
+from ferrule.ops.builders.coordinates import cubic_weight, inside, neighbors
 from ferrule.ops.checks import require, require_natural
 from ferrule.ops.dynamic import when_known
 from ferrule.ops.elementwise import as_value, relaxed_cast

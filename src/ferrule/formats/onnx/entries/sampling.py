@@ -8,14 +8,13 @@ import math
 from collections.abc import Iterator, Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, as_real, one_of, shaped, widen
-from ferrule.formats.onnx.entries.common.coordinates import inside, mirrored, neighbors
-from ferrule.formats.onnx.entries.convolution import add_bias, explicit_geometry, kernel_window, window_geometry
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import may_be_same, product
 from ferrule.ir.types import INT64
-from ferrule.ops.arguments import counted, require_rank
+from ferrule.ops.builders.arguments import Ints, as_real, counted, one_of, require_rank, shaped, widen
+from ferrule.ops.builders.convolution import add_bias, explicit_geometry, kernel_window, window_geometry
+from ferrule.ops.builders.coordinates import inside, mirrored, neighbors
 from ferrule.ops.checks import common_size, require, require_natural
 from ferrule.ops.elementwise import as_value, relaxed_cast
 from ferrule.ops.known import known_sizes

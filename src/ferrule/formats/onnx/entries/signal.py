@@ -9,13 +9,12 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import shaped
 from ferrule.formats.onnx.entries.common.operands import resized, single_size
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import describe, fixed, may_be_natural, product
 from ferrule.ir.types import FLOAT64
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import require_rank, shaped
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 from ferrule.ops.fourier import fourier_transform

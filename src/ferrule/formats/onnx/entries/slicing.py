@@ -6,13 +6,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.arguments import Ints, one_of, shaped
-from ferrule.formats.onnx.entries.common.coordinates import mirrored
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import bounds, ceil_divide, larger, smaller
 from ferrule.ir.types import STRING
-from ferrule.ops.arguments import counted, distinct_axes, scalar
+from ferrule.ops.builders.arguments import Ints, counted, distinct_axes, one_of, scalar, shaped
+from ferrule.ops.builders.coordinates import mirrored
 from ferrule.ops.checks import normalize_axis, require, require_natural
 from ferrule.ops.known import known_ints, known_sizes
 from ferrule.ops.movement import slice_axis, with_size

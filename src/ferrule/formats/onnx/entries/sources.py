@@ -9,14 +9,13 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import ModelError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import widen
 from ferrule.formats.onnx.registry import onnx_op
-from ferrule.ir import Array, Output, Undecided
-from ferrule.ir.sizes import ceil_divide, larger, product
-from ferrule.ir.types import FLOAT32, FLOAT64, INT64, STRING, is_float
-from ferrule.ops.arguments import require_rank, scalar
-from ferrule.ops.checks import require
-from ferrule.ops.known import constant_scalar, known_sizes
+from ferrule.ir import Array, Output
+from ferrule.ir.sizes import product
+from ferrule.ir.types import FLOAT32, INT64, STRING
+from ferrule.ops.builders.arguments import require_rank, scalar
+from ferrule.ops.builders.sources import arange
+from ferrule.ops.known import known_sizes
 from ferrule.ops.movement import positions
 from ferrule.ops.sources import size_tensor
 
@@ -73,26 +72,6 @@ def eye_like(x: Output, *, dtype: int | None = None, k: int = 0) -> Output:
     return ops.cast(diagonal, x.dtype if dtype is None else dtype_of(dtype))
 
 
-def _steps(start: Output, limit: Output, delta: Output) -> Output:
-    """0, 1, ... for each element of a range."""
-    if is_float(start.dtype):
-        span = ops.cast(limit, FLOAT64) - ops.cast(start, FLOAT64)
-        count = ops.ceil(span / ops.cast(delta, FLOAT64))
-        # Floats divide by zero in silence, so an integer division reports it.
-        return ops.count_up(ops.divide(ops.cast(count, INT64), ops.cast(ops.not_equal(delta, 0), INT64)))
-    start, limit, delta = (ops.cast(bound, INT64) for bound in (start, limit, delta))
-    try:
-        (first,), (end,), (step,) = map(known_sizes, (start, limit, delta))
-        return ops.iota(larger(ceil_divide(end - first, step) if step > 0 else ceil_divide(first - end, -step), 0))
-    except Undecided:
-        return ops.count_up(ops.divide(limit - start + delta - ops.sign(delta), delta))
-
-
 @onnx_op("Range")
 def range_(start: Output, limit: Output, delta: Output, *, stash_type: int = 1) -> Output:
-    start, limit, delta = scalar(start, "start"), scalar(limit, "limit"), scalar(delta, "delta")
-    require(constant_scalar(delta) != 0, "the step of a range cannot be zero")
-    values = ops.cast(_steps(start, limit, delta), widen(start).dtype)
-    if constant_scalar(delta) != 1:
-        values = values * widen(delta)
-    return ops.cast(values if constant_scalar(start) == 0 else values + widen(start), start.dtype)
+    return arange(start, limit, delta)

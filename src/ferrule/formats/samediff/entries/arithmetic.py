@@ -7,13 +7,13 @@ from collections.abc import Callable
 from functools import partial, reduce
 
 from ferrule import ops
-from ferrule.formats.onnx.entries import activations
-from ferrule.formats.onnx.entries.arithmetic import is_infinite
 from ferrule.formats.samediff.arrays import dtype_of
 from ferrule.formats.samediff.entries.registry import ENTRIES, nd4j_op, stated_type
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
 from ferrule.ir.types import BOOL, FLOAT32, is_float
+from ferrule.ops.builders import activations
+from ferrule.ops.builders.arithmetic import is_infinite
 from ferrule.ops.movement import along_axis
 
 

@@ -12,7 +12,7 @@ from ferrule.formats.samediff.entries.registry import nd4j_op
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Array, Output
 from ferrule.ir.types import BOOL
-from ferrule.ops.arguments import scalar
+from ferrule.ops.builders.arguments import scalar
 
 # Their outputs are dummies, which only order other nodes. The importer checks assertions, read or not.
 WITHOUT_RESULT = ("noop", "Assert")

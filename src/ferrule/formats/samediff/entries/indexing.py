@@ -5,14 +5,14 @@ from __future__ import annotations
 from functools import partial
 
 from ferrule import ops
-from ferrule.formats.onnx.entries import indexing as onnx_indexing
 from ferrule.formats.samediff.entries.arithmetic import promoted, select
 from ferrule.formats.samediff.entries.registry import ENTRIES, MAX_SETTINGS, int_in, nd4j_op, require_cheap, stated_type
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
 from ferrule.ir.sizes import product, smaller
 from ferrule.ir.types import FLOAT32, INT64, is_integer
-from ferrule.ops.arguments import scalar
+from ferrule.ops.builders import indexing
+from ferrule.ops.builders.arguments import scalar
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.dynamic import count_up, true_positions
 from ferrule.ops.movement import along_axis
@@ -35,11 +35,11 @@ def gather(arguments: Arguments, x: Output, indices: Output | None = None, axis:
 
 @nd4j_op("gather_nd")
 def gather_nd(arguments: Arguments, x: Output, indices: Output) -> Output:
-    return onnx_indexing.gather_nd(x, _as_indices(indices))
+    return indexing.gather_nd(x, _as_indices(indices))
 
 
 def _scatter_nd(reduction: str, arguments: Arguments, x: Output, indices: Output, updates: Output) -> Output:
-    return onnx_indexing.scatter_nd(x, _as_indices(indices), ops.cast(updates, x.dtype), reduction=reduction)
+    return indexing.scatter_nd(x, _as_indices(indices), ops.cast(updates, x.dtype), reduction=reduction)
 
 
 def _scatter(combine: str, arguments: Arguments, x: Output, indices: Output, updates: Output) -> Output:
@@ -68,7 +68,7 @@ def where(arguments: Arguments, condition: Output, *choices: Output) -> Output:
     if choices:
         return select(arguments, condition, *choices)
     require_cheap(condition)
-    return ops.transpose(onnx_indexing.non_zero(condition))
+    return ops.transpose(indexing.non_zero(condition))
 
 
 @nd4j_op("matrix_diag_part")

@@ -7,13 +7,13 @@ from functools import partial
 from typing import Any
 
 from ferrule import ops
-from ferrule.formats.onnx.entries import convolution, pooling
 from ferrule.formats.samediff.entries.arithmetic import promoted
 from ferrule.formats.samediff.entries.registry import ENTRIES, nd4j_op
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
 from ferrule.ir.sizes import fixed, may_be_same, product
-from ferrule.ops.arguments import distinct_axes, require_rank
+from ferrule.ops.builders import convolution, pooling
+from ferrule.ops.builders.arguments import distinct_axes, require_rank
 from ferrule.ops.checks import normalize_axes, normalize_axis, require
 from ferrule.ops.elementwise import as_value
 from ferrule.ops.movement import along_axis

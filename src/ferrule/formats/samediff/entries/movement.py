@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ferrule import ops
-from ferrule.formats.onnx.entries import movement as onnx_movement
-from ferrule.formats.onnx.entries.sources import range_
 from ferrule.formats.samediff.entries.arithmetic import as_float, promoted
 from ferrule.formats.samediff.entries.registry import (
     MAX_SETTINGS,
@@ -21,7 +19,9 @@ from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_natural, may_be_same, product, same
 from ferrule.ir.types import FLOAT32, INT32, is_float
-from ferrule.ops.arguments import counted, require_rank, scalar
+from ferrule.ops.builders import movement
+from ferrule.ops.builders.arguments import counted, require_rank, scalar
+from ferrule.ops.builders.sources import arange
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.derivatives import StopGradient
 from ferrule.ops.movement import slice_axis
@@ -77,7 +77,7 @@ def count(arguments: Arguments, *bounds: Output) -> Output:
     given = promoted(*(bounds or map(ops.constant, arguments.integers or arguments.floats)))
     require_cheap(*given)
     zero, one = (ops.constant(number, given[0].dtype) for number in (0, 1))
-    return range_(*([zero, given[0], one] if len(given) == 1 else [*given, one][:3]))
+    return arange(*([zero, given[0], one] if len(given) == 1 else [*given, one][:3]))
 
 
 @nd4j_op("lin_space")
@@ -110,7 +110,7 @@ def expand_dims(arguments: Arguments, x: Output, axis: Output | None = None) -> 
 
 @nd4j_op("squeeze")
 def squeeze(arguments: Arguments, x: Output, axes: Output | None = None) -> Output:
-    return onnx_movement.squeeze_by_attribute(x, axes=arguments.integers if axes is None else ints_in(axes))
+    return movement.squeeze_by_attribute(x, axes=arguments.integers if axes is None else ints_in(axes))
 
 
 @nd4j_op("broadcast_to")
@@ -120,7 +120,7 @@ def broadcast_to(arguments: Arguments, x: Output, shape: Output) -> Output:
 
 @nd4j_op("tile")
 def tile(arguments: Arguments, x: Output, repeats: Output | None = None) -> Output:
-    return onnx_movement.tile(x, size_tensor(list(arguments.integers if repeats is None else sizes_in(repeats))))
+    return movement.tile(x, size_tensor(list(arguments.integers if repeats is None else sizes_in(repeats))))
 
 
 @nd4j_op("stack")
@@ -223,7 +223,7 @@ def pad(arguments: Arguments, x: Output, paddings: Output, value: Output | None 
 
 def _in_channels_first(arguments: Arguments, x: Output, to_depth: bool) -> Output:
     require_rank(x, "the input", 4)
-    move, is_last = onnx_movement.space_to_depth if to_depth else onnx_movement.depth_to_space, arguments.integer(1)
+    move, is_last = movement.space_to_depth if to_depth else movement.depth_to_space, arguments.integer(1)
     moved = move(ops.move_axis(x, 3, 1) if is_last else x, blocksize=arguments.integers[0])
     return ops.move_axis(moved, 1, 3) if is_last else moved
 

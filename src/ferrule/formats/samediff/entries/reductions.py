@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.reductions import cumulative_product, cumulative_sum
 from ferrule.formats.samediff.entries.arithmetic import as_float
 from ferrule.formats.samediff.entries.registry import ENTRIES, int_in, ints_in, nd4j_op
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output
 from ferrule.ir.sizes import product
 from ferrule.ir.types import BOOL, INT64
+from ferrule.ops.builders.reductions import cumulative_product, cumulative_sum
 from ferrule.ops.checks import normalize_axes, require
 
 ALL_AXES = (1 << 31) - 1

@@ -12,7 +12,7 @@ from ferrule.errors import ShapeError
 from ferrule.ir import DType, Output, Size
 from ferrule.ir.sizes import bounds, describe, fixed, may_be_same, product, same
 from ferrule.ir.types import FLOAT64, INT64
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import require_rank
 from ferrule.ops.checks import common_size, require_broadcasts_to
 from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Output, Size
-from ferrule.ops.arguments import require_rank, scalar
+from ferrule.ops.builders.arguments import require_rank, scalar
 from ferrule.ops.known import known_sizes
 
 MICROSOFT = "com.microsoft"

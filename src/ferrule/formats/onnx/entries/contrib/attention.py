@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ferrule import ops
 from ferrule.errors import ShapeError, UnsupportedError
-from ferrule.formats.onnx.entries.common.arguments import shaped
 from ferrule.formats.onnx.entries.common.heads import (
     Attending,
     after_past,
@@ -31,7 +30,7 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
 from ferrule.ir.sizes import fixed, larger, may_be_same, same
 from ferrule.ir.types import INT64
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import require_rank, shaped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.sources import size_tensor

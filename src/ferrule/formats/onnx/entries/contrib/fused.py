@@ -7,17 +7,16 @@ from typing import Any
 from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import one_of, shaped
 from ferrule.formats.onnx.entries.common.named_activations import activate
 from ferrule.formats.onnx.entries.common.operands import MICROSOFT, look_up, plus
-from ferrule.formats.onnx.entries.convolution import conv
 from ferrule.formats.onnx.entries.norms import group_norm, layer_norm, rms_norm
 from ferrule.formats.onnx.entries.products import gemm
 from ferrule.formats.onnx.entries.quantized import dequantized
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.types import INT32
-from ferrule.ops.arguments import require_rank
+from ferrule.ops.builders.arguments import one_of, require_rank, shaped
+from ferrule.ops.builders.convolution import conv
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import as_value, at_least_float32, relaxed_cast
 

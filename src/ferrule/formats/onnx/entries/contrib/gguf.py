@@ -12,12 +12,12 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import UnsupportedError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import shaped
-from ferrule.formats.onnx.entries.common.packing import unpack_bytes
+from ferrule.formats.onnx.entries.packing import unpack_bytes
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, Output
 from ferrule.ir.types import FLOAT16, FLOAT32, INT32
+from ferrule.ops.builders.arguments import shaped
 from ferrule.ops.checks import require
 
 _NONLINEAR_LEVELS = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]

@@ -6,11 +6,9 @@ from typing import Any
 
 from ferrule import ops
 from ferrule.errors import UnsupportedError
-from ferrule.formats.onnx.entries.common.arguments import shaped
 from ferrule.formats.onnx.entries.common.named_activations import standard_op
 from ferrule.formats.onnx.entries.common.operands import MICROSOFT, plus, refuse_options
-from ferrule.formats.onnx.entries.common.packing import unpack_bytes
-from ferrule.formats.onnx.entries.pooling import average_pool
+from ferrule.formats.onnx.entries.packing import unpack_bytes
 from ferrule.formats.onnx.entries.quantized import (
     UINT8,
     dequantized,
@@ -24,7 +22,8 @@ from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Output
 from ferrule.ir.sizes import ceil_divide, larger, product, same
 from ferrule.ir.types import INT64, is_float, is_integer
-from ferrule.ops.arguments import require_rank, scalar
+from ferrule.ops.builders.arguments import require_rank, scalar, shaped
+from ferrule.ops.builders.pooling import average_pool
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import with_size

@@ -1,17 +1,18 @@
-"""Checks and conversions of attributes and inputs that many entries share."""
+"""Checks and conversions of attributes and inputs that importers share."""
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ferrule import ops
 from ferrule.errors import ModelError, ShapeError
 from ferrule.ir import Output, Shape
-from ferrule.ir.sizes import may_be_same, same
+from ferrule.ir.sizes import may_be_same, product, same
 from ferrule.ir.types import is_float
-from ferrule.ops.checks import require, require_broadcasts_to, show
+from ferrule.ops.checks import normalize_axis, require, require_broadcasts_to, show
 from ferrule.ops.elementwise import at_least_float32
 
 Item = TypeVar("Item")
@@ -22,6 +23,29 @@ def one_of(attribute: str, value: Item, options: Iterable[Item]) -> Item:
     if value not in (allowed := list(options)):
         raise ModelError(f"the attribute {attribute} is {value!r}; use one of {', '.join(map(repr, allowed))}")
     return value
+
+
+def counted(what: str, values: Sequence[Item], count: int) -> tuple[Item, ...]:
+    require(len(values) == count, f"{what} must have {count} entries, but has {len(values)}")
+    return tuple(values)
+
+
+def distinct_axes(axes: Iterable[int] | None, rank: int) -> Ints:
+    """Axes in the order given, counted from the front. None means all."""
+    chosen = tuple(range(rank) if axes is None else (normalize_axis(axis, rank) for axis in axes))
+    require(len(set(chosen)) == len(chosen), f"axes {list(chosen)} name one axis twice")
+    return chosen
+
+
+def scalar(x: Output, what: str) -> Output:
+    require(may_be_same(product(x.shape), 1), f"{what} must hold one element, but is {x.type}")
+    return ops.reshape(x, ())
+
+
+def require_rank(x: Output, what: str, least: int, most: float | None = None) -> None:
+    """`most` is `least` unless it is given."""
+    wanted = least if most is None else f"at least {least}" if most == math.inf else f"{least} to {most}"
+    require(least <= x.rank <= (least if most is None else most), f"{what} must have {wanted} axes, but is {x.type}")
 
 
 def shaped(x: Output, shape: Shape, what: str) -> Output:

@@ -7,13 +7,13 @@ import numpy as np
 from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.formats.onnx.element_types import dtype_of
-from ferrule.formats.onnx.entries.common.arguments import shaped
 from ferrule.formats.onnx.entries.common.operands import resized, single_size
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Output, Size
 from ferrule.ir.sizes import ceil_divide
 from ferrule.ir.types import INT64
+from ferrule.ops.builders.arguments import shaped
 from ferrule.ops.checks import require, require_natural
 
 
