@@ -103,7 +103,7 @@ def test_recurrent_layers_stay_in_native_code(op, gates):
         feeds = arrays | {"lengths": np.array(lengths, np.int32)}
         assert_close(program.run(feeds).values(), run(backward, feeds), 1e-9)
     assert_matches_differences(graph, feeds, list(arrays))
-    assert not any(work.kernel.startswith("Host") for work, *_ in program._trace(feeds))
+    assert program.host_ops == []
 
 
 def test_deferred_ops_to_second_order():

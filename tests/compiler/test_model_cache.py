@@ -67,7 +67,9 @@ def test_weights_are_held_once(tmp_path):
     before = set(plan_cache._in_memory)
     programs = [assert_right(assert_right(ferrule.compile(graph)), 30) for _ in range(2)]
     assert original() is None
-    assert len(set(plan_cache._in_memory) - before) == 1 < len(programs)
+    assert len(set(plan_cache._in_memory) - before) == 1
+    for program in programs:
+        assert_right(program)
 
 
 def test_a_replaced_file_is_another_model_and_leaves_the_loaded_one_alone(tmp_path):

@@ -7,8 +7,11 @@ from support.arm.emulator import PROCESSORS, emulate
 import ferrule
 from ferrule.errors import UnsupportedError
 from ferrule.ir.types import is_float
+from ferrule.llvm.target import current_target
 
 OTHER_TARGETS = ["avx2", "generic", "avx512-shaped", "neon-shaped"]
+# Every other target runs anywhere, so an error there is a fault or a misspelling, and no reason to skip.
+NEED_THEIR_PROCESSOR = {"avx512", "avx2", "neon"}
 TOLERANCES = {
     "each": {"float64": 1e-13, "float32": 1e-6, "float16": 1e-3, "bfloat16": 8e-3},
     "sum": {"float64": 1e-12, "float32": 3e-5, "float16": 2e-3, "bfloat16": 1.6e-2},
@@ -24,10 +27,11 @@ def compile_for(graph, target, monkeypatch, **options):
         emulate(target, monkeypatch)
     elif target != "host":
         monkeypatch.setenv("FERRULE_TARGET", target)
-        x = ferrule.parameter("x", np.float32, [1])
         try:
-            ferrule.compile(ferrule.Graph([x], {"y": -x})).run({"x": np.ones(1, np.float32)})
+            current_target()
         except UnsupportedError as error:
+            if target not in NEED_THEIR_PROCESSOR:
+                raise
             pytest.skip(str(error))
     return ferrule.compile(graph, **options)
 

@@ -11,8 +11,7 @@ from support.op_rows.building import ROWS
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.gpu.cuda import device
-from ferrule.backends.gpu.cuda import gemm as product
+from ferrule.backends.gpu.cuda import device, gemm
 from ferrule.backends.gpu.cuda.printer import KERNEL_NAME
 
 pytestmark = pytest.mark.ptx
@@ -55,7 +54,8 @@ def assemble(request, install, monkeypatch, tmp_path):
 def test_rows(family, assemble):
     """A sample, which differs between the cards. FERRULE_CUDA_ALL=1 takes every row to each."""
     step = 1 if EVERYTHING else len(ROWS[family]) // 3 | 1
-    assemble(graph for _, graph, _ in graphs_of(ROWS[family][assemble.number % step :: step]))
+    rows = ROWS[family][assemble.number % step :: step]
+    assert max(assemble(graph for _, graph, _ in graphs_of(rows))) <= MAX_SPILLED
 
 
 def test_tensor_core_kernels_fit_in_registers(assemble, monkeypatch):
@@ -63,8 +63,8 @@ def test_tensor_core_kernels_fit_in_registers(assemble, monkeypatch):
         return [np.zeros(shape, np.float16) for shape in shapes]
 
     def graphs():
-        for tile in product.TILES if EVERYTHING else product.TILES[:1]:
-            monkeypatch.setattr(product, "TILES", [tile])
+        for tile in gemm.TILES if EVERYTHING else gemm.TILES[:1]:
+            monkeypatch.setattr(gemm, "TILES", [tile])
             arrays = zeros((2, 64, 14, 14), (128, 64, 3, 3), (2, 128, 14, 14))
             yield graph_of(lambda x, w, y: ops.relu(ops.conv(x, w, before=1, after=1) + y), *arrays)[0]
         for width in (32, 64, 128) if EVERYTHING else (128,):
