@@ -9,22 +9,22 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from ferrule.ir import DType
-from ferrule.ir.types import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, SHORT_FLOATS
-from ferrule.llvm import maths
-from ferrule.llvm.builder import UINT8, Value, mangled, type_name
-
-UINT16: DType = np.dtype(np.uint16)
-UINT32: DType = np.dtype(np.uint32)
-NATIVE_TYPES = frozenset(
-    {BOOL, FLOAT32, FLOAT64, *SHORT_FLOATS, *(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))}
+from ferrule.ir.types import (
+    BFLOAT16,
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    SHORT_FLOATS,
+    UINT8,
+    UINT16,
+    UINT32,
+    register_type,
 )
-
-
-def register_type(dtype: DType) -> DType:
-    return FLOAT32 if dtype in SHORT_FLOATS else dtype
+from ferrule.llvm import maths
+from ferrule.llvm.builder import Value, mangled, type_name
 
 
 def memory_type(dtype: DType) -> DType:
@@ -36,28 +36,30 @@ def from_memory(x: Value, dtype: DType) -> Value:
         return (x.to(UINT32) << 16).view(FLOAT32)
     if dtype != FLOAT16:
         return x.to(dtype)
-    if x.f.target.converts_halves:
+    if x.builder.target.converts_halves:
         return x.view(FLOAT16).to(FLOAT32)
     bits = x.to(UINT32)
     size = (bits & 0x7FFF) << 13
     finite = (size.view(FLOAT32) * 2.0**112).view(UINT32)
-    return (x.f.select(size >= 0x7C00 << 13, size | 0x7F800000, finite) | (bits & 0x8000) << 16).view(FLOAT32)
+    return (x.builder.select(size >= 0x7C00 << 13, size | 0x7F800000, finite) | (bits & 0x8000) << 16).view(FLOAT32)
 
 
 def to_memory(x: Value, dtype: DType) -> Value:
     if dtype not in SHORT_FLOATS:
         return x.to(memory_type(dtype))
-    f, bits = x.f, x.view(UINT32)
-    if dtype == BFLOAT16 and f.target.is_arm and f.target.has("bf16"):
-        return f.emit(BFLOAT16, x.lanes, f"fptrunc {x} to {type_name(BFLOAT16, x.lanes)}").view(UINT16)
+    builder, bits = x.builder, x.view(UINT32)
+    if dtype == BFLOAT16 and builder.target.is_arm and builder.target.has("bf16"):
+        return builder.emit(BFLOAT16, x.lanes, f"fptrunc {x} to {type_name(BFLOAT16, x.lanes)}").view(UINT16)
     if dtype == BFLOAT16:
-        return f.select(x.differs(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(UINT16)
-    if x.f.target.converts_halves:
+        return builder.select(x.differs(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).to(UINT16)
+    if x.builder.target.converts_halves:
         return x.to(FLOAT16).view(UINT16)
     size = bits & 0x7FFFFFFF
     normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
     subnormal = (size.view(FLOAT32) + 0.5).view(UINT32) - 0x3F000000  # Beside a half, one unit is 2**-24.
-    result = f.select(x.differs(x), 0x7E00, f.select(size < 113 << 23, subnormal, f.least(normal, 0x7C00)))
+    result = builder.select(
+        x.differs(x), 0x7E00, builder.select(size < 113 << 23, subnormal, builder.least(normal, 0x7C00))
+    )
     return (result | bits >> 16 & 0x8000).to(UINT16)
 
 
@@ -66,20 +68,20 @@ def rounded(x: Value, dtype: DType) -> Value:
 
 
 def cast(x: Value, dtype: DType) -> Value:
-    f = x.f
+    builder = x.builder
     if x.dtype.kind == "f" and dtype.kind in "iu":
         wide = dtype if dtype.itemsize >= 4 else INT32
         name = f"llvm.fpto{'s' if wide.kind == 'i' else 'u'}i.sat.{mangled(wide, x.lanes)}.{mangled(x.dtype, x.lanes)}"
         if wide != INT32 or x.dtype != FLOAT32:
-            return f.call(name, (wide, x.lanes), x).to(dtype)
+            return builder.call(name, (wide, x.lanes), x).to(dtype)
         # The same by hand, since LLVM would take these one lane at a time.
-        inside = f.select(x.differs(x), 0, f.least(f.greatest(x, -(2.0**31)), 2.0**31 - 128))
-        return f.select(x >= 2.0**31, 2**31 - 1, inside.to(INT32)).to(dtype)
+        inside = builder.select(x.differs(x), 0, builder.least(builder.greatest(x, -(2.0**31)), 2.0**31 - 128))
+        return builder.select(x >= 2.0**31, 2**31 - 1, inside.to(INT32)).to(dtype)
     if x.dtype == FLOAT64 and dtype == FLOAT16:
         # Rounding twice goes wrong near a tie, unless the first rounding leaves a trace of what it dropped.
         near = x.to(FLOAT32)
         back = near.to(FLOAT64)
-        inward = near.view(UINT32) - (f.intrinsic("fabs", back) > f.intrinsic("fabs", x)).to(UINT32)
+        inward = near.view(UINT32) - (builder.intrinsic("fabs", back) > builder.intrinsic("fabs", x)).to(UINT32)
         x = (inward | back.differs(x).to(UINT32)).view(FLOAT32)
     return rounded(x.to(register_type(dtype)), dtype)
 
@@ -90,27 +92,27 @@ def bitcast(x: Value, old: DType, new: DType) -> Value:
 
 def _extreme(name: str) -> Callable[[Value, Value], Value]:
     def extreme(a: Value, b: Value) -> Value:
-        f = a.f
+        builder = a.builder
         if a.dtype == BOOL:
             return a | b if name == "greatest" else a & b
         if a.is_constant:
             a, b = b, a
-        result: Value = getattr(f, name)(a, b)  # This keeps a NaN in `a`.
+        result: Value = getattr(builder, name)(a, b)  # This keeps a NaN in `a`.
         is_number = b.is_constant and "0x7FF8" not in b.text and "0xFFF8" not in b.text
-        return result if a.dtype.kind != "f" or is_number else f.select(b.differs(b), b, result)
+        return result if a.dtype.kind != "f" or is_number else builder.select(b.differs(b), b, result)
 
     return extreme
 
 
 def _without_overflow(b: Value) -> Value:
     """The lowest integer over -1 traps. Callers treat -1 apart."""
-    return b.f.select(b.equals(-1), 1, b)
+    return b.builder.select(b.equals(-1), 1, b)
 
 
 def _divide(a: Value, b: Value) -> Value:
     if a.dtype.kind != "i":
         return a / b if a.dtype.kind == "f" else a.binary("udiv", b)
-    return a.f.select(b.equals(-1), -a, a.binary("sdiv", _without_overflow(b)))
+    return a.builder.select(b.equals(-1), -a, a.binary("sdiv", _without_overflow(b)))
 
 
 def _remainder(a: Value, b: Value) -> Value:
@@ -120,51 +122,57 @@ def _remainder(a: Value, b: Value) -> Value:
 
 
 def _modulo(a: Value, b: Value) -> Value:
-    rest, f = _remainder(a, b), a.f
+    rest, builder = _remainder(a, b), a.builder
     if a.dtype.kind == "u":
         return rest
-    result = f.select(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
-    return f.select(rest.equals(0), f.intrinsic("copysign", *f.alike(0, b)), result) if a.dtype.kind == "f" else result
+    result = builder.select(rest.differs(0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return (
+        builder.select(rest.equals(0), builder.intrinsic("copysign", *builder.alike(0, b)), result)
+        if a.dtype.kind == "f"
+        else result
+    )
 
 
 def _power(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
         return maths.from_library("pow", a, b)
-    f = a.f
-    one, a, b = f.alike(1, a, b)
-    result, square, bits = f.variable(one), f.variable(a), f.variable(b.view(f"u{b.dtype.itemsize}"))
-    with f.forever() as loop:
-        f.leave(loop, ~f.any(bits.value.differs(0)))
-        result.value = f.select((bits.value & 1).equals(1), result.value * square.value, result.value)
+    builder = a.builder
+    one, a, b = builder.alike(1, a, b)
+    result, square, bits = builder.variable(one), builder.variable(a), builder.variable(b.view(f"u{b.dtype.itemsize}"))
+    with builder.forever() as loop:
+        builder.leave(loop, ~builder.any(bits.value.differs(0)))
+        result.value = builder.select((bits.value & 1).equals(1), result.value * square.value, result.value)
         square.value, bits.value = square.value * square.value, bits.value >> 1
-    return f.select((b < 0) & a.differs(1) & a.differs(-1), 0, result.value)
+    return builder.select((b < 0) & a.differs(1) & a.differs(-1), 0, result.value)
 
 
 def _shift(left: bool) -> Callable[[Value, Value], Value]:
     def shift(a: Value, b: Value) -> Value:
-        f, width = a.f, 8 * a.dtype.itemsize
+        builder, width = a.builder, 8 * a.dtype.itemsize
         inside = b.within(width)
-        count = f.select(inside, b, width - 1)
+        count = builder.select(inside, b, width - 1)
         return (
-            a >> count if not left and a.dtype.kind == "i" else f.select(inside, a << count if left else a >> count, 0)
+            a >> count
+            if not left and a.dtype.kind == "i"
+            else builder.select(inside, a << count if left else a >> count, 0)
         )
 
     return shift
 
 
 def _absolute(x: Value) -> Value:
-    return x.f.intrinsic("fabs", x) if x.dtype.kind == "f" else x.f.select(x < 0, -x, x)
+    return x.builder.intrinsic("fabs", x) if x.dtype.kind == "f" else x.builder.select(x < 0, -x, x)
 
 
 def _nearest_between(x: Value, low: Value, high: Value) -> Value:
     """The nearest int32 within small whole bounds, with ties to even. NaN gives `low`."""
-    f = x.f
-    inside = f.least(f.greatest(low, x), high)
+    builder = x.builder
+    inside = builder.least(builder.greatest(low, x), high)
     return (inside + maths.ROUNDER).view(INT32) - maths.ROUNDER_BITS
 
 
 def _intrinsic(name: str) -> Callable[[Value], Value]:
-    return lambda x: x.f.intrinsic(name, x)
+    return lambda x: x.builder.intrinsic(name, x)
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -173,7 +181,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "round": _intrinsic("rint"),
     "negative": operator.neg,
     "absolute": _absolute,
-    "sign": lambda x: x.f.select(x > 0, 1, x.f.select(x < 0, -1, x.f.select(x.equals(0), 0, x))),
+    "sign": lambda x: x.builder.select(x > 0, 1, x.builder.select(x < 0, -1, x.builder.select(x.equals(0), 0, x))),
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -193,8 +201,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shift_left": _shift(left=True),
     "shift_right": _shift(left=False),
     "nearest_between": _nearest_between,
-    "multiply_add": lambda a, b, c: a.f.multiply_add(a, b, c),
-    "where": lambda condition, a, b: a.f.select(condition, a, b),
+    "multiply_add": lambda a, b, c: a.builder.multiply_add(a, b, c),
+    "where": lambda condition, a, b: a.builder.select(condition, a, b),
 }
 
 # Rough cycles a vector, to judge whether a kernel is worth sharing among threads.

@@ -17,14 +17,24 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
+INT8: DType = np.dtype(np.int8)
+INT16: DType = np.dtype(np.int16)
 INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
+UINT8: DType = np.dtype(np.uint8)
+UINT16: DType = np.dtype(np.uint16)
+UINT32: DType = np.dtype(np.uint32)
+UINT64: DType = np.dtype(np.uint64)
 FLOAT16: DType = np.dtype(np.float16)
 BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 STRING: DType = np.dtype(object)
 SHORT_FLOATS = (FLOAT16, BFLOAT16)
+# The element types that kernels are compiled for.
+NATIVE_TYPES = frozenset(
+    {BOOL, INT8, INT16, INT32, INT64, UINT8, UINT16, UINT32, UINT64, FLOAT32, FLOAT64, *SHORT_FLOATS}
+)
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 40
@@ -36,6 +46,11 @@ def is_float(dtype: DType) -> bool:
 
 def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu" or (dtype.kind == "V" and "int" in dtype.name)
+
+
+def register_type(dtype: DType) -> DType:
+    """The type in which kernels compute: float32 for the 16-bit floats, and otherwise the type itself."""
+    return FLOAT32 if dtype in SHORT_FLOATS else dtype
 
 
 def lowest(dtype: DType) -> Any:

@@ -15,10 +15,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule.ir import DType
-from ferrule.ir.types import BFLOAT16, BOOL, INT32, INT64
+from ferrule.ir.types import BFLOAT16, BOOL, INT32, INT64, UINT8
 from ferrule.llvm.target import Target
-
-UINT8: DType = np.dtype(np.uint8)
 
 
 @cache
@@ -44,10 +42,10 @@ class Value:
     `//` and `%` are for indices, which are never negative.
     """
 
-    __slots__ = ("dtype", "f", "lanes", "text", "type")
+    __slots__ = ("builder", "dtype", "lanes", "text", "type")
 
-    def __init__(self, f: Builder, dtype: DType, lanes: int, text: str) -> None:
-        self.f, self.dtype, self.lanes, self.text = f, dtype, lanes, text
+    def __init__(self, builder: Builder, dtype: DType, lanes: int, text: str) -> None:
+        self.builder, self.dtype, self.lanes, self.text = builder, dtype, lanes, text
         self.type = type_name(dtype, lanes)
 
     def __str__(self) -> str:
@@ -61,8 +59,8 @@ class Value:
         return not self.text.startswith("%")
 
     def binary(self, instruction: str, other: Any, swap: bool = False) -> Value:
-        a, b = self.f.alike(other, self) if swap else self.f.alike(self, other)
-        return self.f.emit(a.dtype, a.lanes, f"{instruction} {a}, {b.text}")
+        a, b = self.builder.alike(other, self) if swap else self.builder.alike(self, other)
+        return self.builder.emit(a.dtype, a.lanes, f"{instruction} {a}, {b.text}")
 
     def _arithmetic(self, name: str, other: Any, swap: bool = False) -> Value:
         return self.binary("f" + name if self.dtype.kind == "f" else name, other, swap)
@@ -103,7 +101,7 @@ class Value:
         return self.binary("urem", other, swap=True)
 
     def __neg__(self) -> Value:
-        return self.f.emit(self.dtype, self.lanes, f"fneg {self}") if self.dtype.kind == "f" else 0 - self
+        return self.builder.emit(self.dtype, self.lanes, f"fneg {self}") if self.dtype.kind == "f" else 0 - self
 
     def __and__(self, other: Any) -> Value:
         return self.binary("and", other)
@@ -124,12 +122,12 @@ class Value:
         return self.binary("ashr" if self.dtype.kind == "i" else "lshr", other)
 
     def _compare(self, relation: str, other: Any) -> Value:
-        a, b = self.f.alike(self, other)
+        a, b = self.builder.alike(self, other)
         if a.dtype.kind == "f":
             instruction = "fcmp une" if relation == "ne" else f"fcmp o{relation}"
         else:
             instruction = "icmp " + ("" if relation in ("eq", "ne") else "s" if a.dtype.kind == "i" else "u") + relation
-        return self.f.emit(BOOL, a.lanes, f"{instruction} {a}, {b.text}")
+        return self.builder.emit(BOOL, a.lanes, f"{instruction} {a}, {b.text}")
 
     def __lt__(self, other: Any) -> Value:
         return self._compare("lt", other)
@@ -151,14 +149,14 @@ class Value:
 
     def within(self, extent: Any) -> Value:
         """Whether an index lies in `0 <= self < extent`."""
-        a, b = self.f.alike(self, extent)
-        return self.f.emit(BOOL, a.lanes, f"icmp ult {a}, {b.text}")
+        a, b = self.builder.alike(self, extent)
+        return self.builder.emit(BOOL, a.lanes, f"icmp ult {a}, {b.text}")
 
     def to(self, dtype: Any) -> Value:
         """The same number in another type. A float that becomes an integer must be in its range."""
         old, new = self.dtype, np.dtype(dtype)
         if type_name(old) == type_name(new):
-            return Value(self.f, new, self.lanes, self.text)
+            return Value(self.builder, new, self.lanes, self.text)
         if new.kind == "b":
             return self.differs(0)
         if old.kind == "f":
@@ -168,16 +166,16 @@ class Value:
             instruction = "sitofp" if old.kind == "i" else "uitofp"
         else:
             instruction = "trunc" if new.itemsize < old.itemsize else "sext" if old.kind == "i" else "zext"
-        return self.f.emit(new, self.lanes, f"{instruction} {self} to {type_name(new, self.lanes)}")
+        return self.builder.emit(new, self.lanes, f"{instruction} {self} to {type_name(new, self.lanes)}")
 
     def view(self, dtype: Any) -> Value:
         """The same bits as another type, in as many lanes as they fill."""
         new = np.dtype(dtype)
         lanes = self.lanes * self.dtype.itemsize // new.itemsize
-        return self.f.emit(new, lanes, f"bitcast {self} to {type_name(new, lanes)}")
+        return self.builder.emit(new, lanes, f"bitcast {self} to {type_name(new, lanes)}")
 
     def lane(self, index: int) -> Value:
-        return self if self.lanes == 1 else self.f.emit(self.dtype, 1, f"extractelement {self}, i32 {index}")
+        return self if self.lanes == 1 else self.builder.emit(self.dtype, 1, f"extractelement {self}, i32 {index}")
 
     def pick(self, lanes: Sequence[int | None], other: Value | None = None) -> Value:
         """Chosen lanes. Those of `other` are numbered after this value's, and None is a lane that is never read."""
@@ -186,7 +184,7 @@ class Value:
         numbers = ", ".join("i32 poison" if lane is None else f"i32 {lane}" for lane in lanes)
         chosen = f"<{len(lanes)} x i32> <{numbers}>"
         second = f"{self.type} poison" if other is None else str(other)
-        return self.f.emit(self.dtype, len(lanes), f"shufflevector {self}, {second}, {chosen}")
+        return self.builder.emit(self.dtype, len(lanes), f"shufflevector {self}, {second}, {chosen}")
 
 
 Index: TypeAlias = int | Value
@@ -195,10 +193,10 @@ Index: TypeAlias = int | Value
 class Pointer:
     """An address, and the type of the elements there. Adding counts elements."""
 
-    __slots__ = ("dtype", "f", "text")
+    __slots__ = ("builder", "dtype", "text")
 
-    def __init__(self, f: Builder, dtype: Any, text: str) -> None:
-        self.f, self.dtype, self.text = f, np.dtype(dtype), text
+    def __init__(self, builder: Builder, dtype: Any, text: str) -> None:
+        self.builder, self.dtype, self.text = builder, np.dtype(dtype), text
 
     def __str__(self) -> str:
         return f"ptr {self.text}"
@@ -207,23 +205,25 @@ class Pointer:
         if isinstance(offset, int) and offset == 0:
             return self
         index = offset.text if isinstance(offset, Value) else int(offset)
-        return Pointer(self.f, self.dtype, self.f.name(f"getelementptr {type_name(self.dtype)}, {self}, i64 {index}"))
+        return Pointer(
+            self.builder, self.dtype, self.builder.name(f"getelementptr {type_name(self.dtype)}, {self}, i64 {index}")
+        )
 
     def of(self, dtype: Any) -> Pointer:
-        return Pointer(self.f, dtype, self.text)
+        return Pointer(self.builder, dtype, self.text)
 
     def address(self) -> Value:
-        return self.f.emit(INT64, 1, f"ptrtoint {self} to i64")
+        return self.builder.emit(INT64, 1, f"ptrtoint {self} to i64")
 
     def load(self, lanes: int = 1) -> Value:
-        return self.f.emit(
+        return self.builder.emit(
             self.dtype, lanes, f"load {type_name(self.dtype, lanes)}, {self}, align {self.dtype.itemsize}"
         )
 
     def store(self, value: Any) -> None:
-        value = value if isinstance(value, Value) else self.f.constant(value, self.dtype)
+        value = value if isinstance(value, Value) else self.builder.constant(value, self.dtype)
         assert value.dtype == self.dtype, f"storing {value.dtype} through a pointer to {self.dtype}"
-        self.f.line(f"store {value}, {self}, align {self.dtype.itemsize}")
+        self.builder.line(f"store {value}, {self}, align {self.dtype.itemsize}")
 
     def __getitem__(self, offset: Index) -> Value:
         return (self + offset).load()
@@ -234,35 +234,41 @@ class Pointer:
     # Atomic operations, all sequentially consistent.
 
     def load_atomic(self) -> Value:
-        return self.f.emit(INT64, 1, f"load atomic i64, {self} seq_cst, align 8")
+        return self.builder.emit(INT64, 1, f"load atomic i64, {self} seq_cst, align 8")
 
     def update_atomic(self, operation: str, operand: Index) -> Value:
         """Apply "xchg" or "add", and return the old value."""
-        return self.f.emit(INT64, 1, f"atomicrmw {operation} {self}, {self.f.value(operand)} seq_cst, align 8")
+        return self.builder.emit(
+            INT64, 1, f"atomicrmw {operation} {self}, {self.builder.value(operand)} seq_cst, align 8"
+        )
 
     def swap_if(self, expected: Index, new: Index) -> Value:
         """Store `new` if the value is still `expected`, and return whether it was."""
-        pair = self.f.name(f"cmpxchg {self}, {self.f.value(expected)}, {self.f.value(new)} seq_cst seq_cst, align 8")
-        return self.f.emit(BOOL, 1, f"extractvalue {{i64, i1}} {pair}, 1")
+        pair = self.builder.name(
+            f"cmpxchg {self}, {self.builder.value(expected)}, {self.builder.value(new)} seq_cst seq_cst, align 8"
+        )
+        return self.builder.emit(BOOL, 1, f"extractvalue {{i64, i1}} {pair}, 1")
 
     def prefetch(self, locality: int = 3, write: bool = False) -> None:
         """Locality 3 asks for the nearest cache, and 2 for the one behind it. Any address is safe."""
-        self.f.call("llvm.prefetch.p0", None, self, *(self.f.constant(n, INT32) for n in (write, locality, 1)))
+        self.builder.call(
+            "llvm.prefetch.p0", None, self, *(self.builder.constant(n, INT32) for n in (write, locality, 1))
+        )
 
 
 class Variable:
-    def __init__(self, f: Builder, first: Value) -> None:
-        self.f, self.like = f, first
-        self.slot = f.name(f"alloca {first.type}", f.entry)
+    def __init__(self, builder: Builder, first: Value) -> None:
+        self.builder, self.like = builder, first
+        self.slot = builder.name(f"alloca {first.type}", builder.entry)
         self.value = first
 
     @property
     def value(self) -> Value:
-        return self.f.emit(self.like.dtype, self.like.lanes, f"load {self.like.type}, ptr {self.slot}")
+        return self.builder.emit(self.like.dtype, self.like.lanes, f"load {self.like.type}, ptr {self.slot}")
 
     @value.setter
     def value(self, new: Any) -> None:
-        self.f.line(f"store {self.f.alike(self.like, new)[1]}, ptr {self.slot}")
+        self.builder.line(f"store {self.builder.alike(self.like, new)[1]}, ptr {self.slot}")
 
 
 class Builder:

@@ -25,20 +25,20 @@ ROUNDER = 1.5 * 2**23
 ROUNDER_BITS = int(np.float32(ROUNDER).view(np.int32))
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    total = x.f.constant(coefficients[-1], x.dtype, x.lanes)
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = x.builder.constant(coefficients[-1], x.dtype, x.lanes)
     for coefficient in coefficients[-2::-1]:
-        total = x.f.multiply_add(total, x, coefficient)
+        total = x.builder.multiply_add(total, x, coefficient)
     return total
 
 
 def _exp_parts(x: Value) -> tuple[Value, Value]:
     """`m` near one, and `bits` whose low end is `n`, with exp(x) = m * 2**n."""
-    f = x.f
-    shifted = f.multiply_add(x, math.log2(math.e), ROUNDER)
+    builder = x.builder
+    shifted = builder.multiply_add(x, math.log2(math.e), ROUNDER)
     whole = shifted - ROUNDER
-    rest = f.multiply_add(whole, -_LN2_LOW, f.multiply_add(whole, -_LN2_HIGH, x))
-    return _polynomial(rest, (1, 1, *_EXP)), shifted.view(INT32)
+    rest = builder.multiply_add(whole, -_LN2_LOW, builder.multiply_add(whole, -_LN2_HIGH, x))
+    return polynomial(rest, (1, 1, *_EXP)), shifted.view(INT32)
 
 
 def _power_of_two(n: Value) -> Value:
@@ -48,7 +48,7 @@ def _power_of_two(n: Value) -> Value:
 def exp(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("exp", x)
-    mantissa, bits = _exp_parts(x.f.least(x.f.greatest(x, -105), 89))
+    mantissa, bits = _exp_parts(x.builder.least(x.builder.greatest(x, -105), 89))
     n = bits - ROUNDER_BITS
     half = n >> 1  # Two factors reach both the subnormals and infinity.
     return mantissa * _power_of_two(half) * _power_of_two(n - half)
@@ -58,14 +58,14 @@ def exp_of_negative(x: Value) -> Value:
     """For softmax: `x` is at most zero, and what is too small for a normal float32 may be zero."""
     if x.dtype != FLOAT32:
         return from_library("exp", x)
-    mantissa, bits = _exp_parts(x.f.greatest(x, -88))  # There n is -127, whose power is written as zero.
+    mantissa, bits = _exp_parts(x.builder.greatest(x, -88))  # There n is -127, whose power is written as zero.
     return mantissa * _power_of_two(bits)
 
 
 def sigmoid(x: Value) -> Value:
-    f = x.f
-    small = exp_of_negative(-f.intrinsic("fabs", x))
-    return f.select(x < 0, small, 1) / (small + 1)
+    builder = x.builder
+    small = exp_of_negative(-builder.intrinsic("fabs", x))
+    return builder.select(x < 0, small, 1) / (small + 1)
 
 
 # Both of these work out their distance from one, which keeps `1 + erf(x)` and `1 + tanh(x)` right far to the left.
@@ -74,53 +74,57 @@ def sigmoid(x: Value) -> Value:
 def erf(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("erf", x)
-    f, size = x.f, x.f.intrinsic("fabs", x)
-    power = _polynomial(f.least(size, 4) - 1, _ERF_TAIL)
+    builder, size = x.builder, x.builder.intrinsic("fabs", x)
+    power = polynomial(builder.least(size, 4) - 1, _ERF_TAIL)
     shifted = power + ROUNDER
-    tail = (_polynomial(power - (shifted - ROUNDER), _EXP2).view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
-    near_zero = f.multiply_add(x, _polynomial(x * x, _ERF_NEAR_ZERO), x)
-    return f.select(size >= 1, f.intrinsic("copysign", 1 - tail, x), near_zero)
+    tail = (polynomial(power - (shifted - ROUNDER), _EXP2).view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
+    near_zero = builder.multiply_add(x, polynomial(x * x, _ERF_NEAR_ZERO), x)
+    return builder.select(size >= 1, builder.intrinsic("copysign", 1 - tail, x), near_zero)
 
 
 def tanh(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("tanh", x)
-    f, size, square = x.f, x.f.intrinsic("fabs", x), x * x
+    builder, size, square = x.builder, x.builder.intrinsic("fabs", x), x * x
     small = exp_of_negative(size * -2)
-    near_zero = f.multiply_add(size * square, _polynomial(square, _TANH_NEAR_ZERO), size)
-    return f.intrinsic("copysign", f.select(size >= 0.625, f.multiply_add(small / (small + 1), -2, 1), near_zero), x)
+    near_zero = builder.multiply_add(size * square, polynomial(square, _TANH_NEAR_ZERO), size)
+    return builder.intrinsic(
+        "copysign", builder.select(size >= 0.625, builder.multiply_add(small / (small + 1), -2, 1), near_zero), x
+    )
 
 
 def log(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("log", x)
-    f = x.f
+    builder = x.builder
     subnormal = x < 2.0**-126
-    bits = f.select(subnormal, x * 2.0**23, x).view(INT32)
+    bits = builder.select(subnormal, x * 2.0**23, x).view(INT32)
     n = (bits - int(np.float32(math.sqrt(0.5)).view(np.int32))) >> 23
     mantissa = (bits - (n << 23)).view(FLOAT32)
     power = n.to(FLOAT32)
-    power = f.select(subnormal, power - 23, power)
+    power = builder.select(subnormal, power - 23, power)
     s = (mantissa - 1) / (mantissa + 1)  # log(m) is twice atanh(s).
-    series = f.multiply_add(s * s * s, _polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9)), power * _LN2_LOW)
-    result = f.multiply_add(power, _LN2_HIGH, f.multiply_add(s, 2, series))
-    special = f.select(x < 0, math.nan, f.select(x.equals(0), -math.inf, x))
-    return f.select((x > 0) & (x < math.inf), result, special)
+    series = builder.multiply_add(s * s * s, polynomial(s * s, (2 / 3, 2 / 5, 2 / 7, 2 / 9)), power * _LN2_LOW)
+    result = builder.multiply_add(power, _LN2_HIGH, builder.multiply_add(s, 2, series))
+    special = builder.select(x < 0, math.nan, builder.select(x.equals(0), -math.inf, x))
+    return builder.select((x > 0) & (x < math.inf), result, special)
 
 
 def _wave(name: str, phase: float) -> Callable[[Value], Value]:
     def wave(x: Value) -> Value:
         if x.dtype != FLOAT32:
             return from_library(name, x)
-        f = x.f
+        builder = x.builder
         wide, rounder = x.to(FLOAT64), 1.5 * 2**52
-        shifted = f.multiply_add(wide, 1 / math.pi, phase) + rounder
-        rest = f.multiply_add(shifted - rounder - phase, -math.pi, wide).to(FLOAT32)
+        shifted = builder.multiply_add(wide, 1 / math.pi, phase) + rounder
+        rest = builder.multiply_add(shifted - rounder - phase, -math.pi, wide).to(FLOAT32)
         series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
         flip = shifted.view(INT64).to(INT32) << 31
-        result = f.variable(((rest * _polynomial(rest * rest, series)).view(INT32) ^ flip).view(FLOAT32))
-        with f.when(f.any(f.intrinsic("fabs", x) > 1e5), rarely=True):  # Float64's pi is too short from here on.
-            result.value = f.select(f.intrinsic("fabs", x) > 1e5, from_library(name, x), result.value)
+        result = builder.variable(((rest * polynomial(rest * rest, series)).view(INT32) ^ flip).view(FLOAT32))
+        with builder.when(
+            builder.any(builder.intrinsic("fabs", x) > 1e5), rarely=True
+        ):  # Float64's pi is too short from here on.
+            result.value = builder.select(builder.intrinsic("fabs", x) > 1e5, from_library(name, x), result.value)
         return result.value
 
     return wave
@@ -128,11 +132,13 @@ def _wave(name: str, phase: float) -> Callable[[Value], Value]:
 
 def from_library(name: str, *operands: Value) -> Value:
     """The C library's function, lane by lane."""
-    f = operands[0].f
-    values = f.alike(*operands)
+    builder = operands[0].builder
+    values = builder.alike(*operands)
     dtype, lanes = values[0].dtype, values[0].lanes
     name += "f" * (dtype == FLOAT32)
-    return f.vector([f.call(name, (dtype, 1), *(value.lane(lane) for value in values)) for lane in range(lanes)])
+    return builder.vector(
+        [builder.call(name, (dtype, 1), *(value.lane(lane) for value in values)) for lane in range(lanes)]
+    )
 
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from ferrule.backends.cpu.kernels.reduce import PARALLEL_SUMS, Reduction
 from ferrule.ir.sizes import example, product
 from ferrule.lower.formula import Formula
+from ferrule.lower.kernels import Reduction
 from ferrule.lower.lowering import Lowering
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, temporary
 
+# Vectors summed side by side, to hide the latency of an addition.
+PARALLEL_SUMS = 4
 # A reduction of this many elements that has fewer units than `FEW_UNITS` goes in two stages.
 LARGE = 1 << 15
 FEW_UNITS = 4

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 from ferrule.ir import Size
 from ferrule.ir.sizes import Expression, example, product
@@ -39,12 +39,27 @@ class Store:
 class Kernel:
     """A device's kernels are frozen dataclasses. Two that differ only in addresses and sites share their code."""
 
+    # Its name in profiles and in tuning files, which must not change when the class is renamed.
+    label: ClassVar[str]
+
     store: Store
+
+    @property
+    def description(self) -> str:
+        """The label, and whatever else a profile should say about this kernel."""
+        return self.label
+
+    @property
+    def operations(self) -> Size:
+        """Two for each multiply-add of the direct algorithm. Kernels that memory bounds count none."""
+        return 0
 
 
 @dataclass(frozen=True)
 class Pointwise(Kernel):
     """A kernel that is all epilogue."""
+
+    label = "Pointwise"
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from ferrule.backends.gpu.cuda import dlpack
 from ferrule.backends.gpu.cuda.device import open_driver
 from ferrule.backends.gpu.cuda.driver import CudaDriver, CudaTensor
 from ferrule.backends.gpu.driver import Rows
-from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.errors import FerruleError, RunError
 from ferrule.ir import DType
+from ferrule.ir.types import NATIVE_TYPES
 from ferrule.ort.translation import translated
 
 

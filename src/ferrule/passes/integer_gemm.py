@@ -3,34 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.kernels.gemm.types import INT8, INT16
-from ferrule.ir import Array, Output, TensorType
-from ferrule.ir.types import FLOAT32, INT32
-from ferrule.llvm.builder import UINT8
-from ferrule.ops.composite import Composite
+from ferrule.ir import Array, Output
+from ferrule.ir.types import FLOAT32, INT8, INT16, INT32, UINT8
+from ferrule.ops.integer import IntegerGemm
 from ferrule.ops.known import known
 from ferrule.rewrite import Declined, Rule, anything, constant, either, of, rule
 
 # Beyond this many terms a sum of products of 9-bit numbers could leave int32, where the float form would not.
 MAX_DEPTH = 2**31 // (255 * 255)
-
-
-@dataclass(frozen=True)
-class IntegerGemm(Composite):
-    """`product(x - zero, weights)` in int32: bytes, one zero point of their type, and constant int16 weights."""
-
-    product: ops.MatMul | ops.Conv
-
-    def infer(self, x: TensorType, zero: TensorType, weights: TensorType) -> TensorType:
-        return self.product.infer(TensorType(INT32, x.shape), TensorType(INT32, weights.shape))
-
-    def decompose(self, x: Output, zero: Output, weights: Output) -> Output:
-        return self.product(ops.cast(x, INT32) - ops.cast(zero, INT32), ops.cast(weights, INT32))
 
 
 def _is_single(value: Output) -> bool:

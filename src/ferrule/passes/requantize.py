@@ -2,31 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from ferrule import ops
-from ferrule.ir import Array, Node, Output, TensorType
-from ferrule.ir.types import FLOAT32, INT32, highest, is_integer, lowest
-from ferrule.lower.formula import Formula, apply
-from ferrule.lower.lowering import Lowering
-from ferrule.ops.checks import broadcast_shapes
-from ferrule.ops.composite import Composite
+from ferrule.ir import Array, Output
+from ferrule.ir.types import FLOAT32, is_integer
+from ferrule.ops.integer import ScaleAndShift
 from ferrule.passes.queries import function_of, is_moderate, stored, used_once
 from ferrule.rewrite import Declined, anything, constant, of, rule
-
-
-@dataclass(frozen=True)
-class ScaleAndShift(Composite):
-    """`x * factor + shift`, which may be rounded once."""
-
-    def infer(self, *types: TensorType) -> TensorType:
-        return TensorType(FLOAT32, broadcast_shapes(*(type.shape for type in types)))
-
-    def decompose(self, x: Output, factor: Output, shift: Output) -> Output:
-        return x * factor + shift
-
 
 # Whole numbers, each with its factor, and a constant to add.
 _Sum = tuple[list[tuple[Output, Array]], Array]
@@ -71,23 +54,3 @@ def _is_shallow(value: Output, depth: int = 6) -> bool:
     if function_of(value) not in ("add", "multiply"):
         return True
     return depth > 0 and all(_is_shallow(source, depth - 1) for source in value.node.sources)
-
-
-def lower_scale_and_shift(lowering: Lowering, node: Node) -> Formula:
-    shape = node.output().shape
-    return apply("multiply_add", FLOAT32, [lowering.broadcast(lowering.formulas[s], shape) for s in node.sources])
-
-
-def lower_quantize(lowering: Lowering, node: Node) -> Formula | None:
-    """The result is stored, so that what follows reads bytes and not the wide numbers that they came from."""
-    x, scale, zero = (lowering.formulas[source] for source in node.sources)
-    dtype, shape = zero.dtype, x.shape
-    if x.dtype != FLOAT32 or dtype.itemsize > 2:
-        return None
-    if scale.as_number() != 1:
-        x = apply("divide", FLOAT32, [x, lowering.broadcast(scale, shape)])
-    zero = lowering.broadcast(zero, shape)
-    ends = [Formula.filled(shape, end(dtype), FLOAT32) for end in (lowest, highest)]
-    ends = [apply("subtract", FLOAT32, [end, zero.cast(FLOAT32)]) for end in ends]
-    steps = apply("nearest_between", INT32, [x, *ends])
-    return Formula.of(lowering.stored(apply("add", INT32, [steps, zero.cast(INT32)]).cast(dtype)))

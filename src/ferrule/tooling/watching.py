@@ -7,7 +7,7 @@ from typing import Any
 
 from ferrule.backends.cpu import Cpu
 from ferrule.backends.cpu.codegen import TEMPLATES, Generator, Launch
-from ferrule.backends.cpu.emitter import Emitter
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.executable import CpuExecutable
 from ferrule.backends.device import Device, StepInfo, compiling
 from ferrule.compiler.program import Options
@@ -53,9 +53,9 @@ class _Listing(Generator):
         self.functions: list[str] = []
 
     def _compile(self, kernel: Kernel) -> Launch:
-        emitter = Emitter(self.target)
+        emitter = CpuEmitter(self.target)
         TEMPLATES[type(kernel)](kernel, emitter)
-        self.functions = [emitter.f.text(), *dict.fromkeys(x for x in emitter.arguments if isinstance(x, str))]
+        self.functions = [emitter.builder.text(), *dict.fromkeys(x for x in emitter.arguments if isinstance(x, str))]
         return super()._compile(kernel)
 
 

@@ -4,47 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter
-from ferrule.backends.cpu.kernels import attention, ordered, reduce
-from ferrule.backends.cpu.kernels import segments as grouped
-from ferrule.backends.cpu.kernels.conv import backward_weights as correlation
-from ferrule.backends.cpu.kernels.conv import depthwise as window
-from ferrule.backends.cpu.kernels.conv import pool_backward as unpool
-from ferrule.backends.cpu.kernels.conv import winograd
-from ferrule.backends.cpu.kernels.gemm import amx as matrix_unit
-from ferrule.backends.cpu.kernels.gemm import driver as product
-from ferrule.backends.cpu.kernels.pointwise import concat as interleave
-from ferrule.backends.cpu.kernels.pointwise import multi_output as together
-from ferrule.backends.cpu.kernels.pointwise import transpose as turning
-from ferrule.ir import DType, Size
+from ferrule.backends.cpu.emitter import CpuEmitter
+from ferrule.backends.cpu.kernels import attention, scatter, segments
+from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_backward, winograd
+from ferrule.backends.cpu.kernels.gemm import amx, driver
+from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
+from ferrule.codegen import reduce, scan, top_k
+from ferrule.codegen.kernel_cache import KernelCache
+from ferrule.ir import Size
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
 from ferrule.lower.formula import ErrorSite
-from ferrule.lower.steps import Kernel, Pointwise, with_leaves
-from ferrule.lower.views import Address, Buffer
+from ferrule.lower.kernels import PrefixScan, Reduction, RowNormalize, TopK
+from ferrule.lower.steps import Kernel, Pointwise
+from ferrule.lower.views import Address
 
-TEMPLATES: dict[type, Callable[[Any, Emitter], None]] = {
-    Pointwise: turning.emit_any_pointwise,
-    product.Gemm: product.emit_gemm,
-    matrix_unit.AmxGemm: matrix_unit.emit_amx_gemm,
-    window.DepthwiseWindow: window.emit_depthwise_window,
+TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
+    Pointwise: transpose.emit_any_pointwise,
+    driver.Gemm: driver.emit_gemm,
+    amx.AmxGemm: amx.emit_amx_gemm,
+    depthwise.DepthwiseWindow: depthwise.emit_depthwise_window,
     winograd.Winograd: winograd.emit_winograd,
     attention.BlockedAttention: attention.emit_attention,
-    reduce.Reduction: reduce.emit_reduction,
-    reduce.RowNormalize: reduce.emit_row_normalize,
-    ordered.PrefixScan: ordered.emit_prefix_scan,
-    ordered.TopK: ordered.emit_top_k,
-    ordered.ScatterKernel: ordered.emit_scatter,
-    interleave.ConcatKernel: interleave.emit_concat,
-    together.MultiOutputPointwise: together.emit_multi_output,
-    grouped.BuildSegments: grouped.emit_build_segments,
-    grouped.SegmentReduce: grouped.emit_segment_reduce,
-    correlation.ConvBackwardWeights: correlation.emit_conv_backward_weights,
-    unpool.PoolArgmax: unpool.emit_pool_argmax,
-    unpool.PoolBackward: unpool.emit_pool_backward,
+    Reduction: reduce.emit_reduction,
+    RowNormalize: reduce.emit_row_normalize,
+    PrefixScan: scan.emit_prefix_scan,
+    TopK: top_k.emit_top_k,
+    scatter.ScatterKernel: scatter.emit_scatter,
+    concat.ConcatKernel: concat.emit_concat,
+    multi_output.MultiOutputPointwise: multi_output.emit_multi_output,
+    segments.BuildSegments: segments.emit_build_segments,
+    segments.SegmentReduce: segments.emit_segment_reduce,
+    backward_weights.ConvBackwardWeights: backward_weights.emit_conv_backward_weights,
+    pool_backward.PoolArgmax: pool_backward.emit_pool_argmax,
+    pool_backward.PoolBackward: pool_backward.emit_pool_backward,
 }
 
 
@@ -60,37 +55,27 @@ class Launch:
     sites: list[ErrorSite]
 
 
-@cache
-def _placeholder(number: int, dtype: DType) -> Address:
-    return Address(Buffer(dtype, number))
-
-
 class Generator:
     def __init__(self, target: Target) -> None:
         self.target = target
-        self.compiled: dict[Kernel, Launch] = {}
+        self.cache = KernelCache[Launch]()
 
     def launch(self, kernel: Kernel) -> Launch:
-        addresses: dict[Address, Address] = {}
-        sites: dict[ErrorSite, ErrorSite] = {}
-
-        def anonymous(leaf: Address | ErrorSite) -> Address | ErrorSite:
-            if isinstance(leaf, ErrorSite):
-                return sites.setdefault(leaf, ErrorSite("", len(sites)))
-            return addresses.setdefault(leaf, _placeholder(len(addresses), leaf.dtype))
-
-        general = with_leaves(kernel, anonymous)
-        shared = self.compiled.get(general) or self.compiled.setdefault(general, self._compile(general))
-        actual = {placeholder: address for address, placeholder in addresses.items()}
+        shared, actual, sites = self.cache.lookup(kernel, self._compile)
         arguments = [actual[item] if isinstance(item, Address) else item for item in shared.arguments]
-        return Launch(shared.function, arguments, shared.units, shared.cost, shared.scratch_bytes, list(sites))
+        return Launch(shared.function, arguments, shared.units, shared.cost, shared.scratch_bytes, sites)
 
     def _compile(self, kernel: Kernel) -> Launch:
-        emitter = Emitter(self.target)
+        emitter = CpuEmitter(self.target)
         TEMPLATES[type(kernel)](kernel, emitter)
         arguments = [
             jit.load(x, self.target) if isinstance(x, str) else 0 if x is None else x for x in emitter.arguments
         ]
         return Launch(
-            jit.load(emitter.f.text(), self.target), arguments, emitter.units, emitter.cost, emitter.scratch_bytes, []
+            jit.load(emitter.builder.text(), self.target),
+            arguments,
+            emitter.units,
+            emitter.cost,
+            emitter.scratch_bytes,
+            [],
         )

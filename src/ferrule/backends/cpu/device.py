@@ -9,8 +9,8 @@ from ferrule.backends.cpu.executable import CpuContext, CpuExecutable
 from ferrule.backends.cpu.packing import Weights
 from ferrule.backends.cpu.table import StepTable
 from ferrule.backends.device import compiling
-from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.ir import Graph, Node
+from ferrule.ir.types import NATIVE_TYPES
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target, current_target
 from ferrule.lower.steps import Plan

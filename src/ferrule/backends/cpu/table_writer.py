@@ -7,8 +7,8 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
 from ferrule.backends.cpu.codegen import Generator, Launch
-from ferrule.backends.cpu.profile import step_info
 from ferrule.backends.cpu.table import StepTable
+from ferrule.backends.profile import step_info
 from ferrule.ir import Size
 from ferrule.llvm.target import Target
 from ferrule.lower.memory import lifetimes

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import Any, TypeAlias
 
-from ferrule.backends.cpu.kernels import ordered
-from ferrule.backends.cpu.kernels.reduce import Reduction, RowNormalize
 from ferrule.backends.gpu.builder import BUILT_IN, GpuBuilder
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.backends.gpu.kernels import attention, elementwise, reduce
-from ferrule.backends.gpu.kernels import depthwise as window
-from ferrule.backends.gpu.kernels import gemm as product
+from ferrule.backends.gpu.kernels import attention, depthwise, elementwise, gemm, reduce
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.backends.gpu.tuning import Tuning, group_sizes, kernel_key
-from ferrule.ir import DType, Size
+from ferrule.codegen import scan, top_k
+from ferrule.codegen.kernel_cache import KernelCache
+from ferrule.ir import Size
 from ferrule.ir.sizes import Expression
 from ferrule.lower.formula import Apply, ErrorSite, Formula
-from ferrule.lower.steps import Kernel, Pointwise, Store, with_leaves
+from ferrule.lower.kernels import PrefixScan, Reduction, RowNormalize, TopK
+from ferrule.lower.steps import Kernel, Pointwise, Store
 from ferrule.lower.views import Address, Buffer
 
 Template: TypeAlias = Callable[[Any, GpuEmitter], None]
 
 TEMPLATES: dict[type, Template] = {
     Pointwise: elementwise.emit_pointwise,
-    product.SharedMemoryGemm: product.emit_shared_memory_gemm,
-    product.RegisterGemm: product.emit_register_gemm,
-    window.DepthwiseWindow: window.emit_depthwise_window,
+    gemm.SharedMemoryGemm: gemm.emit_shared_memory_gemm,
+    gemm.RegisterGemm: gemm.emit_register_gemm,
+    depthwise.DepthwiseWindow: depthwise.emit_depthwise_window,
     attention.BlockedAttention: attention.emit_attention,
     Reduction: reduce.emit_reduction,
     RowNormalize: reduce.emit_row_normalize,
-    ordered.PrefixScan: ordered.emit_prefix_scan,
-    ordered.TopK: ordered.emit_top_k,
+    PrefixScan: scan.emit_prefix_scan,
+    TopK: top_k.emit_top_k,
     elementwise.ScatterKernel: elementwise.emit_scatter,
 }
 
@@ -49,11 +47,6 @@ class Launch:
     limited: list[Size]
     sites: list[ErrorSite]
     key: str
-
-
-@cache
-def _placeholder(number: int, dtype: DType) -> Address:
-    return Address(Buffer(dtype, number))
 
 
 def _without_float64(value: Any) -> Any:
@@ -76,46 +69,32 @@ class Generator:
         tuning: Tuning,
     ) -> None:
         self.target, self.builder, self.templates, self.tuning = target, builder, templates, tuning
-        self.printed: dict[Kernel, Launch] = {}
+        self.cache = KernelCache[Launch]()
 
     def launch(self, kernel: Kernel) -> Launch:
-        stand_ins: dict[Address | ErrorSite, Any] = {}
-        sites: list[ErrorSite] = []
-
-        def stand_in(leaf: Address | ErrorSite) -> Any:
-            if leaf not in stand_ins:
-                if isinstance(leaf, ErrorSite):
-                    stand_ins[leaf] = ErrorSite("", len(sites))
-                    sites.append(leaf)
-                else:
-                    stand_ins[leaf] = _placeholder(len(stand_ins), leaf.dtype)
-            return stand_ins[leaf]
-
-        general = with_leaves(kernel, stand_in)
-        shared = self.printed.get(general) or self.printed.setdefault(general, self._print(general))
+        shared, actual, sites = self.cache.lookup(kernel, self._print)
         items = shared.groups * shared.code.group
         scratch = {Address(each): Address(Buffer(each.dtype, each.count * items)) for each in shared.scratch}
-        actual = {new: old for old, new in stand_ins.items()} | scratch
+        actual |= scratch
         return replace(
             shared,
-            arguments=[actual.get(argument, argument) for argument in shared.arguments],  # type: ignore[misc]
+            arguments=[actual.get(item, item) if isinstance(item, Address) else item for item in shared.arguments],
             scratch=[address.buffer for address in scratch.values()],
             sites=sites,
         )
 
     def _print(self, kernel: Kernel) -> Launch:
         groups = group_sizes(self.target)
-        # A kernel with a key of its own was given its tile by its rule.
-        if key := getattr(kernel, "key", ""):
-            (group,) = groups[0]
+        if isinstance(kernel, gemm.Gemm):  # Its rule has already chosen its tile.
+            key, (group,) = kernel.key, groups[0]
         else:
             view = kernel.store.view
-            key = kernel_key(type(kernel).__name__, [view.dtype], getattr(kernel, "source", view).shape)
+            key = kernel_key(kernel.label, [view.dtype], getattr(kernel, "source", view).shape)
             (group,) = self.tuning.choose(key, groups)
         emitter = GpuEmitter(self.builder(self.target), self.target, group)
         self.templates[type(kernel)](kernel if self.target.has_float64 else _without_float64(kernel), emitter)
         return Launch(
-            Code(emitter.f.text(), emitter.f.group),
+            Code(emitter.builder.text(), emitter.builder.group),
             emitter.groups,
             emitter.parameters,
             emitter.scratches,

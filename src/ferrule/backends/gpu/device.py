@@ -17,10 +17,9 @@ from ferrule.backends.gpu.rules.table import RULES
 from ferrule.backends.gpu.table import LaunchTable, write_table
 from ferrule.backends.gpu.tuning import Tuning, usual_results
 from ferrule.cache import digest
-from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Graph, Node
-from ferrule.ir.types import FLOAT64
+from ferrule.ir.types import FLOAT64, NATIVE_TYPES
 from ferrule.lower.lowering import lower
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding, is_dequantized

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator
 from ferrule.backends.gpu.builder import GpuBuilder
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.codegen import scalar
+from ferrule.codegen.emitter import Emitter
+from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import Expression, ceil_divide, product
-from ferrule.ir.types import INT32, INT64
+from ferrule.ir.types import INT32, INT64, UINT32
 from ferrule.llvm.builder import Index, Pointer, Value
 from ferrule.lower.formula import ErrorSite, Formula
 from ferrule.lower.steps import Store
@@ -28,14 +29,13 @@ MAX_PRIVATE_BYTES = 16 << 10
 class GpuEmitter(Emitter):
     """One kernel. A unit of work is one work-item, or with `each_group` one group."""
 
-    f: GpuBuilder
+    builder: GpuBuilder
     target: GpuTarget
 
-    def __init__(self, f: GpuBuilder, target: GpuTarget, group: int) -> None:
-        self.f, self.target = f, target
-        f.group = group
+    def __init__(self, builder: GpuBuilder, target: GpuTarget, group: int) -> None:
+        super().__init__(builder, target)
+        builder.group = group
         self.parameters: list[Address | Expression] = []
-        self.loaded = {}
         self.groups: Size = 0
         # Buffers that need `count` elements for each work-item.
         self.scratches: list[Buffer] = []
@@ -45,49 +45,49 @@ class GpuEmitter(Emitter):
     def pointer(self, address: Address) -> Pointer:
         if address not in self.loaded:
             self.parameters.append(address)
-            with self.f.at_entry():
-                self.loaded[address] = self.f.pointer_argument(scalar.memory_type(address.dtype))
+            with self.builder.at_entry():
+                self.loaded[address] = self.builder.pointer_argument(scalar.memory_type(address.dtype))
         return self.loaded[address]
 
     def size(self, size: Size) -> Any:
         if isinstance(size, Expression) and size not in self.loaded:
             self.parameters.append(size)
-            with self.f.at_entry():
-                self.loaded[size] = self.f.size_argument()
+            with self.builder.at_entry():
+                self.loaded[size] = self.builder.size_argument()
         return self.loaded[size] if isinstance(size, Expression) else size
 
     def item(self) -> Value:
-        f = self.f
-        return f.group_id() if f.group == 1 else f.group_id() * f.group + f.local_id()
+        builder = self.builder
+        return builder.group_id() if builder.group == 1 else builder.group_id() * builder.group + builder.local_id()
 
     def scratch(self, dtype: DType, count: Size) -> Pointer:
         if self.target.is_processor and isinstance(count, int) and count * dtype.itemsize <= MAX_PRIVATE_BYTES:
-            return self.f.private_array(dtype, max(count, 1))
+            return self.builder.private_array(dtype, max(count, 1))
         self.scratches.append(buffer := Buffer(dtype, count))
         return self.pointer(Address(buffer)) + self.item() * self.size(count)
 
     @contextmanager
     def each_unit(self, shape: Shape, cost: Size = 0) -> Iterator[list[Any]]:
         count, item = product(shape), self.item()
-        self.groups = ceil_divide(count, self.f.group)
-        if self.groups * self.f.group != count:
-            self.f.finish(0, item >= self.size(count))
+        self.groups = ceil_divide(count, self.builder.group)
+        if self.groups * self.builder.group != count:
+            self.builder.finish(0, item >= self.size(count))
         yield self.unflatten(item, shape)
 
     def each_group(self, shape: Shape, group: int) -> list[Any]:
         """This group's position in a grid of groups."""
-        self.groups, self.f.group = product(shape), group
-        return self.unflatten(self.f.group_id(), shape)
+        self.groups, self.builder.group = product(shape), group
+        return self.unflatten(self.builder.group_id(), shape)
 
     def unflatten(self, index: Any, shape: Shape) -> list[Any]:
         self.limited[product(shape)] = None
         moving = [axis for axis, size in enumerate(shape) if size != 1]
         position: list[Any] = [0] * len(shape)
         if len(moving) > 1:
-            rest = self.f.value(index).to(scalar.UINT32)
+            rest = self.builder.value(index).to(UINT32)
             for axis in moving[:0:-1]:
                 size = self.size(shape[axis])
-                size = size if isinstance(size, int) else size.to(scalar.UINT32)
+                size = size if isinstance(size, int) else size.to(UINT32)
                 position[axis], rest = (rest % size).to(INT64), rest // size
             index = rest.to(INT64)
         if moving:
@@ -96,13 +96,13 @@ class GpuEmitter(Emitter):
 
     def fail(self, bad: Value, site: ErrorSite, value: Value, extent: Index) -> None:
         """Later kernels still run, on whatever is in memory. That is safe, since each checks its own indices."""
-        f, report = self.f, self.pointer(REPORT)
-        with f.when(stop := f.any(bad), rarely=True), f.when(f.claim(report.of(INT32))):
+        builder, report = self.builder, self.pointer(REPORT)
+        with builder.when(stop := builder.any(bad), rarely=True), builder.when(builder.claim(report.of(INT32))):
             culprit = value.lane(0)
             for lane in range(1, value.lanes):
-                culprit = f.select(bad.lane(lane), value.lane(lane), culprit)
+                culprit = builder.select(bad.lane(lane), value.lane(lane), culprit)
             report[1], report[2], report[3] = site.axis, culprit.to(INT64), extent
-        f.finish(1, stop)
+        builder.finish(1, stop)
 
     def element(self, formula: Formula, position: Sequence[Index]) -> Value:
         return RowEvaluator(self, formula, position[:-1]).compute(position[-1], 1)

@@ -9,13 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.stride_tricks import as_strided
 
-from ferrule.backends.cpu.profile import step_info
 from ferrule.backends.device import StepInfo
 from ferrule.backends.gpu.codegen import Generator, Launch
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import REPORT
 from ferrule.backends.gpu.kernels.attention import BlockedAttention
 from ferrule.backends.gpu.kernels.gemm import Gemm
+from ferrule.backends.profile import step_info
 from ferrule.ir import Array, DType, Shape, Size
 from ferrule.ir.sizes import product
 from ferrule.lower.formula import ErrorSite

@@ -26,6 +26,16 @@ MAX_FILE_BYTES = 64 << 20
 # Enough groups to keep a large GPU busy.
 MANY_GROUPS = 128
 
+# Users' tuning files know these kernels by other words than their labels.
+_STORED_NAMES = {
+    "Pointwise": "Map",
+    "DepthwiseWindow": "Window",
+    "RowNormalize": "RowWise",
+    "PrefixScan": "RunningTotal",
+    "TopK": "Ranking",
+    "ScatterKernel": "Merging",
+}
+
 _LOCAL_TILES = (
     Tile(8, 8, 16, 16, 8),
     Tile(8, 4, 16, 16, 16),
@@ -44,7 +54,7 @@ _LOCAL_TILES = (
 def kernel_key(name: str, dtypes: Iterable[DType], sizes: Iterable[Size]) -> str:
     """An open size is written "?", since its symbol's name says nothing."""
     shape = "x".join(str(size) if isinstance(size, int) else "?" for size in sizes)
-    return f"{name} {','.join(dtype.name for dtype in dtypes)} {shape}".rstrip()
+    return f"{_STORED_NAMES.get(name, name)} {','.join(dtype.name for dtype in dtypes)} {shape}".rstrip()
 
 
 def group_sizes(target: GpuTarget) -> list[Choice]:

@@ -11,44 +11,34 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, choose_tile
+from ferrule.codegen.attention import masked
+from ferrule.codegen.formulas import EpilogueWriter
 from ferrule.ir.sizes import ceil_divide
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm import maths
-from ferrule.llvm.builder import Value
-from ferrule.lower.steps import Kernel
-from ferrule.lower.views import View
-from ferrule.ops.layers import HIDING
+from ferrule.lower.kernels import AttentionKernel
 
 # Keys in a block, whose scores and values stay in the nearest caches.
 BLOCK_KEYS = 96
 
 
 @dataclass(frozen=True)
-class BlockedAttention(Kernel):
+class BlockedAttention(AttentionKernel):
     """The store's axes are (*batch, queries, value width), and all views have that batch.
 
     `values` may be read up to a whole vector past its width. `mask` is (*batch, keys, queries), with stride 0 or 1
     along queries, and may be read up to a tile's width past its end.
     """
 
-    queries: View
-    keys: View
-    values: View
-    mask: View | None
-    scale: float
-    # Whether a mask below `HIDING` replaces its score.
-    selects: bool
+    label = "BlockedAttention"
+
     tile: MicroTile
 
 
-def masked(score: Value, bias: Value, selects: bool) -> Value:
-    return score.f.select(bias < HIDING, bias, score + bias) if selects else score + bias
-
-
-def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
-    f, tile, mask = emitter.f, kernel.tile, kernel.mask
+def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
+    builder, tile, mask = emitter.builder, kernel.tile, kernel.mask
     lanes, span = tile.lanes, tile.width
     *batch, queries, width = kernel.store.view.shape
     keys, depth = kernel.keys.shape[-2:]
@@ -63,7 +53,7 @@ def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
     totals = emitter.scratch(FLOAT32, span * pitch)
     factors = emitter.scratch(FLOAT32, span)
     key_split = RowSplit(
-        emitter, emitter.size(keys) if isinstance(keys, int) else f.greatest(emitter.size(keys), 1), tile
+        emitter, emitter.size(keys) if isinstance(keys, int) else builder.greatest(emitter.size(keys), 1), tile
     )
     query_split = RowSplit(emitter, mixed_rows, mixing)
     scoring_tiles, mixing_tiles = (
@@ -71,30 +61,36 @@ def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
         MicroKernelTable(emitter, mixing, query_split.heights, width),
     )
     blocks = ceil_divide(keys, most)
-    with f.loop(0, span) as query:
+    with builder.loop(0, span) as query:
         score_rows[query] = (scores + query).address()
 
     cost = (keys * (depth + width + 24) * tile.vectors) // 2 + depth * span
     with emitter.each_unit((*batch, ceil_divide(queries, span)), cost) as (*position, number):
         first = number * span
-        count = f.least(span, emitter.size(queries) - first)
-        with f.loop(0, span, lanes) as start:
+        count = builder.least(span, emitter.size(queries) - first)
+        with builder.loop(0, span, lanes) as start:
             rows = [
-                emitter.at(kernel.queries, [*position, first + f.least(start + i, count - 1)]) for i in range(lanes)
+                emitter.at(kernel.queries, [*position, first + builder.least(start + i, count - 1)])
+                for i in range(lanes)
             ]
-            with f.loop(0, depth) as index:
+            with builder.loop(0, depth) as index:
                 column = emitter.offset([index], kernel.queries.strides[-1:])
-                panel[index * span + start] = f.vector([row[column] for row in rows]) * kernel.scale
-        with f.when(f.value(emitter.size(keys)).equals(0)), f.loop(0, mixed_rows * pitch, lanes) as index:
-            totals[index] = f.constant(0, FLOAT32, lanes)
+                panel[index * span + start] = builder.vector([row[column] for row in rows]) * kernel.scale
+        with (
+            builder.when(builder.value(emitter.size(keys)).equals(0)),
+            builder.loop(0, mixed_rows * pitch, lanes) as index,
+        ):
+            totals[index] = builder.constant(0, FLOAT32, lanes)
         # Starting from the lowest number and not from minus infinity lets a block be masked out whole.
-        tops = [f.variable(f.constant(np.finfo(np.float32).min, FLOAT32, lanes)) for _ in range(tile.vectors)]
-        sums = [f.variable(f.constant(0, FLOAT32, lanes)) for _ in range(tile.vectors)]
+        tops = [
+            builder.variable(builder.constant(np.finfo(np.float32).min, FLOAT32, lanes)) for _ in range(tile.vectors)
+        ]
+        sums = [builder.variable(builder.constant(0, FLOAT32, lanes)) for _ in range(tile.vectors)]
 
-        with f.loop(0, emitter.size(blocks)) as block:
+        with builder.loop(0, emitter.size(blocks)) as block:
             first_tile, end_tile = (n * key_split.count // emitter.size(blocks) for n in (block, block + 1))
             top, bottom = key_split.start(first_tile), key_split.start(end_tile)
-            with f.loop(first_tile, end_tile) as index:
+            with builder.loop(first_tile, end_tile) as index:
                 row = key_split.start(index)
                 for offset in range(tile.rows):
                     key_rows[offset] = emitter.at(kernel.keys, [*position, row + offset]).address()
@@ -103,7 +99,7 @@ def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
                 )
 
             before = [each.value for each in tops]
-            with f.loop(top, bottom) as key:
+            with builder.loop(top, bottom) as key:
                 for j, each in enumerate(tops):
                     place = scores + ((key - top) * span + j * lanes)
                     score = place.load(lanes)
@@ -112,26 +108,28 @@ def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
                             1 if mask.strides[-1] == 0 else lanes
                         )
                         place.store(score := masked(score, bias, kernel.selects))
-                    each.value = f.greatest(each.value, score)  # A NaN is skipped here, and spreads through the sum.
+                    each.value = builder.greatest(
+                        each.value, score
+                    )  # A NaN is skipped here, and spreads through the sum.
             for j, (old, each, total) in enumerate(zip(before, tops, sums, strict=True)):
-                with f.when(f.any(old.differs(each.value)) & (f.value(block) > 0)):
+                with builder.when(builder.any(old.differs(each.value)) & (builder.value(block) > 0)):
                     factors[j * lanes] = factor = maths.exp_of_negative(old - each.value)
                     total.value *= factor
                     with (
-                        f.loop(j * lanes, min((j + 1) * lanes, mixed_rows)) as query,
-                        f.loop(0, width, lanes) as column,
+                        builder.loop(j * lanes, min((j + 1) * lanes, mixed_rows)) as query,
+                        builder.loop(0, width, lanes) as column,
                     ):
                         place = totals + (query * pitch + column)
                         place.store(place.load(lanes) * factors[query])
-            with f.loop(0, bottom - top) as key:
+            with builder.loop(0, bottom - top) as key:
                 for j, (each, total) in enumerate(zip(tops, sums, strict=True)):
                     place = scores + (key * span + j * lanes)
                     place.store(weight := maths.exp_of_negative(place.load(lanes) - each.value))
                     total.value += weight
 
-            with f.loop(0, query_split.count) as index:
+            with builder.loop(0, query_split.count) as index:
                 row, height = query_split.start(index), query_split.height(index)
-                with f.when(f.value(row) < count), f.loop(0, pitch // mixing.width) as part:
+                with builder.when(builder.value(row) < count), builder.loop(0, pitch // mixing.width) as part:
                     mixing_tiles.multiply(
                         height,
                         score_rows + row,
@@ -145,8 +143,8 @@ def emit_attention(kernel: BlockedAttention, emitter: Emitter) -> None:
                     )
 
         for j, total in enumerate(sums):
-            factors[j * lanes] = f.select(f.value(emitter.size(keys)) > 0, 1 / total.value, 0)
-        with f.loop(0, count) as query:
+            factors[j * lanes] = builder.select(builder.value(emitter.size(keys)) > 0, 1 / total.value, 0)
+        with builder.loop(0, count) as query:
             writer, factor = EpilogueWriter(emitter, kernel.store, [*position, first + query]), factors[query]
 
             def finish(column: Any, n: int) -> None:

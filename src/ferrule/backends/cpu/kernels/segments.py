@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator, formula_cost
-from ferrule.backends.cpu.kernels.gemm.driver import each_width
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.codegen import scalar
+from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator, formula_cost
+from ferrule.codegen.loops import each_width
 from ferrule.ir.sizes import ceil_divide, larger
 from ferrule.ir.types import INT64
 from ferrule.lower.formula import Formula
@@ -25,6 +26,8 @@ class BuildSegments(InPlaceKernel):
     The store has two more entries than there are targets.
     """
 
+    label = "BuildSegments"
+
     targets: Formula
     members: View
 
@@ -33,6 +36,8 @@ class BuildSegments(InPlaceKernel):
 class SegmentReduce(Kernel):
     """Each row of `first`, combined in order with the rows of `updates` that a `BuildSegments` lists for it."""
 
+    label = "SegmentReduce"
+
     first: Formula
     updates: Formula
     bounds: View
@@ -40,29 +45,33 @@ class SegmentReduce(Kernel):
     combine: str
 
 
-def emit_build_segments(kernel: BuildSegments, emitter: Emitter) -> None:
-    f, bounds, members = emitter.f, emitter.pointer(kernel.store.view.address), emitter.pointer(kernel.members.address)
+def emit_build_segments(kernel: BuildSegments, emitter: CpuEmitter) -> None:
+    builder, bounds, members = (
+        emitter.builder,
+        emitter.pointer(kernel.store.view.address),
+        emitter.pointer(kernel.members.address),
+    )
     count, updates = emitter.size(kernel.store.view.shape[0]), emitter.size(kernel.members.shape[0])
     with emitter.each_unit((), 1):
         targets = RowEvaluator(emitter, kernel.targets, [])
         emitter.each_vector(
-            count, emitter.target.lanes(8), lambda start, n: (bounds + start).store(f.constant(0, INT64, n))
+            count, emitter.target.lanes(8), lambda start, n: (bounds + start).store(builder.constant(0, INT64, n))
         )
-        with f.loop(0, updates) as number:
+        with builder.loop(0, updates) as number:
             tally = bounds + (targets.compute(number, 1) + 2)
             tally.store(tally.load() + 1)
-        total = f.variable(0)
-        with f.loop(0, count) as index:
+        total = builder.variable(0)
+        with builder.loop(0, count) as index:
             total.value += bounds[index]
             bounds[index] = total.value
-        with f.loop(0, updates) as number:
+        with builder.loop(0, updates) as number:
             cursor = bounds + (targets.compute(number, 1) + 1)
             members[place := cursor.load()] = number
             cursor.store(place + 1)
 
 
-def emit_segment_reduce(kernel: SegmentReduce, emitter: Emitter) -> None:
-    f, (rows, width), lanes = emitter.f, kernel.first.shape, emitter.lanes_for(kernel.updates)
+def emit_segment_reduce(kernel: SegmentReduce, emitter: CpuEmitter) -> None:
+    builder, (rows, width), lanes = emitter.builder, kernel.first.shape, emitter.lanes_for(kernel.updates)
     bounds, members, span = (
         emitter.pointer(kernel.bounds.address),
         emitter.pointer(kernel.members.address),
@@ -77,8 +86,8 @@ def emit_segment_reduce(kernel: SegmentReduce, emitter: Emitter) -> None:
             # LLVM keeps a vector in registers only if its length is a power of two.
             sizes = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
             pieces = [(chunk * span + start + sum(sizes[:index]), size) for index, size in enumerate(sizes)]
-            totals = [f.variable(RowEvaluator(emitter, kernel.first, [row]).compute(*piece)) for piece in pieces]
-            with f.loop(bounds[row], bounds[row + 1]) as place:
+            totals = [builder.variable(RowEvaluator(emitter, kernel.first, [row]).compute(*piece)) for piece in pieces]
+            with builder.loop(bounds[row], bounds[row + 1]) as place:
                 update = RowEvaluator(emitter, kernel.updates, [members[place]])
                 for total, piece in zip(totals, pieces, strict=True):
                     total.value = scalar.compute(kernel.combine, total.value, update.compute(*piece))

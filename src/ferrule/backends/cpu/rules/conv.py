@@ -11,45 +11,26 @@ import numpy as np
 from ferrule import ops
 from ferrule.backends.cpu.kernels.conv import winograd
 from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
-from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
 from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.backends.cpu.packing import pad_axis
 from ferrule.backends.cpu.rules.matmul import CACHE_BYTES, emit_gemm, product_tile, snug_tile
 from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
-from ferrule.codegen.scalar import register_type
 from ferrule.ir import Array, Node, Output, Shape
 from ferrule.ir.sizes import example, fixed, product
-from ferrule.ir.types import FLOAT32
+from ferrule.ir.types import FLOAT32, register_type
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, dense_view, permuted, temporary
+from ferrule.lower.windows import WindowAxis, channels_first, channels_last, window_axes
+from ferrule.ops.integer import underlying_op
 from ferrule.ops.windows import Windowed
 
 # With fewer input channels than this, a row of taps is read as one run from a padded copy.
 FEW_CHANNELS = 16
 # So few filters for each input channel would leave most lanes of a product empty. The channels are repeated instead.
 FEW_FILTERS = 4
-
-
-def channels_last(rank: int) -> tuple[int, ...]:
-    return (0, *range(2, rank), 1)
-
-
-def channels_first(formula: Formula) -> Formula:
-    rank = len(formula.shape)
-    return formula.transposed((0, rank - 1, *range(1, rank - 1)))
-
-
-def window_axes(op: Windowed, source: View, window: Sequence[int]) -> list[WindowAxis]:
-    axes = zip(
-        window, op.strides, op.dilations, op.before, op.after, source.shape[1:], source.strides[1:], strict=False
-    )
-    return [
-        WindowAxis(taps, stride, dilation, before, None if (before, after) == (0, 0) else extent, step)
-        for taps, stride, dilation, before, after, extent, step in axes
-    ]
 
 
 def _repeated_channels(lowering: Lowering, pixels: Formula, count: int) -> Formula:
@@ -82,7 +63,7 @@ def lower_pool(lowering: Lowering, node: Node) -> Formula:
 
 
 def lower_conv(lowering: Lowering, node: Node) -> Formula:
-    op, value = getattr(node.op, "product", node.op), node.output()
+    op, value = underlying_op(node.op), node.output()
     assert isinstance(op, ops.Conv)
     outputs, depth, *window = map(fixed, node.sources[-1].shape)
     if depth == 0:

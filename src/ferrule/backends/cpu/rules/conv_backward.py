@@ -7,16 +7,16 @@ from dataclasses import replace
 
 from ferrule.backends.cpu.kernels.conv.backward_weights import BLOCK_TILES, ConvBackwardWeights
 from ferrule.backends.cpu.kernels.conv.pool_backward import PoolArgmax, PoolBackward
-from ferrule.backends.cpu.rules.conv import channels_first, channels_last, window_axes
 from ferrule.backends.cpu.rules.matmul import snug_tile
-from ferrule.codegen.scalar import register_type
 from ferrule.ir import Node, Output, Shape
 from ferrule.ir.sizes import ceil_divide, example, fixed, product
+from ferrule.ir.types import register_type
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering
 from ferrule.lower.reductions import reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, permuted, temporary, without_unit_strides
+from ferrule.lower.windows import channels_first, channels_last, window_axes
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 
 # A weight gradient with fewer units than this is also cut along the pixels. The threads have no say, so that the

@@ -8,20 +8,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels.gemm import amx as matrix_unit
-from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, Blocking, Gemm, WindowAxis
+from ferrule.backends.cpu.kernels.gemm import amx
+from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, Blocking, Gemm
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
 from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
-from ferrule.codegen.scalar import register_type
 from ferrule.ir import Array, DType, Node, Output, Shape, Size
 from ferrule.ir.sizes import ceil_divide, example, fixed, product
-from ferrule.ir.types import FLOAT32
+from ferrule.ir.types import FLOAT32, register_type
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.reductions import reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, temporary
+from ferrule.lower.windows import WindowAxis
 from ferrule.ops.quantization import BlockProduct
 from ferrule.passes.queries import compact
 
@@ -80,7 +80,7 @@ def choose_blocking(left: View, right: View, tile: MicroTile, slides: Sequence[W
 def _amx_blocking(tiles: int, right: View, threads: int) -> Blocking:
     """Every unit copies its rows and reads its panels, so the larger side is the one that is shared out."""
     panels, steps = map(fixed, right.shape[-3:-1])
-    most = max(3 * CACHE_BYTES // (4 * steps * matrix_unit.SIDE), 1)
+    most = max(3 * CACHE_BYTES // (4 * steps * amx.SIDE), 1)
     block = min(most, math.ceil(tiles / (2 * threads)), 8) if tiles > panels else min(most, max(tiles, 4), 16)
     chunks = min(math.ceil(2 * threads / math.ceil(tiles / block)), panels)
     return Blocking(block, math.ceil(panels / chunks), keeps_panels=False, taps=0, steps=None)
@@ -104,10 +104,10 @@ def emit_gemm(
         outside = constant_view(np.full(fixed(left.shape[-1]), padding, left.dtype)).address
     rows = example(product(left.shape[len(right.shape) - 3 : -1]))
     tiles, threads = max(math.ceil(rows / tile.rows), 1), lowering.device.threads
-    if tile.rows == matrix_unit.SIDE:
-        kind: type[Gemm] = matrix_unit.AmxGemm
+    if tile.is_amx:
+        kind: type[Gemm] = amx.AmxGemm
         blocking = _amx_blocking(tiles, right, threads)
-        tile = replace(tile, fetches=min(math.ceil(matrix_unit.SIDE / min(blocking.block, tiles)), 16))
+        tile = replace(tile, fetches=min(math.ceil(amx.SIDE / min(blocking.block, tiles)), 16))
     else:
         kind, blocking = Gemm, choose_blocking(left, right, tile, slides, threads)
         if tile.panel_step is not None:
@@ -223,9 +223,9 @@ def _stored_array(value: Output) -> Array:
 
 
 def product_tile(lowering: Lowering, arithmetic: GemmTypes, rows: Size, columns: Size) -> MicroTile:
-    is_large = min(example(rows), example(columns)) >= matrix_unit.LINES
+    is_large = min(example(rows), example(columns)) >= amx.LINES
     if lowering.device.has_amx and arithmetic in (BYTE_QUADS, BFLOAT_PAIRS) and is_large:
-        return matrix_unit.amx_tile(arithmetic)
+        return amx.amx_tile(arithmetic)
     tile = choose_tile(lowering.device.target, arithmetic, columns)
     if rows in (1, 2) and isinstance(columns, int) and columns < FEW_PANELS * tile.width:
         return choose_tile(lowering.device.target, arithmetic, columns, most_vectors=2)

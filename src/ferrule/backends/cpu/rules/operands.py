@@ -8,18 +8,23 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels.gemm import types as dot
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile
-from ferrule.backends.cpu.kernels.gemm.types import INT8, INT16, GemmTypes
-from ferrule.codegen.scalar import register_type
+from ferrule.backends.cpu.kernels.gemm.types import (
+    GemmTypes,
+    bfloat_arithmetic,
+    byte_arithmetic,
+    has_bfloat_pairs,
+    has_byte_quads,
+    short_arithmetic,
+)
 from ferrule.ir import Array, DType, Node, Size
 from ferrule.ir.sizes import ceil_divide, example
-from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, SHORT_FLOATS
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, SHORT_FLOATS, register_type
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
 from ferrule.lower.views import View, temporary
 from ferrule.ops import MatMul
-from ferrule.passes.integer_gemm import IntegerGemm
+from ferrule.ops.integer import IntegerGemm, underlying_op
 
 # With no more rows than this a product waits for its weights, so narrow ones are worth widening in registers.
 FEW_ROWS = 16
@@ -53,25 +58,25 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
     weights, device = lowering.constant_array(right), lowering.device
     dtype = register_type(node.output().dtype)
     few_rows = weights is not None and example(rows) <= FEW_ROWS
-    run = right.shape[-2 if isinstance(getattr(node.op, "product", node.op), MatMul) else 1]
+    run = right.shape[-2 if isinstance(underlying_op(node.op), MatMul) else 1]
     if isinstance(node.op, IntegerGemm):
         zero = zeros[0] if not zeros[0].computes else Formula.of(lowering.stored(zeros[0]))
         if weights is None:  # A single weight is written into the code.
             weights = np.broadcast_to(right.as_number(), right.shape)  # type: ignore[arg-type]
         in_bytes = weights.min() >= -128 and weights.max() <= 127
         number = zero.as_number()
-        if in_bytes and dot.has_byte_quads(device.target) and (number is not None or not is_padded):
-            arithmetic = dot.byte_arithmetic(device.target, run)
+        if in_bytes and has_byte_quads(device.target) and (number is not None or not is_padded):
+            arithmetic = byte_arithmetic(device.target, run)
             padding = int(number or 0) - np.iinfo(zero.dtype).min + np.iinfo(arithmetic.rows).min
             left, zero = _shifted(left, arithmetic.rows), _shifted(zero, arithmetic.rows)
             return Operands(arithmetic, left, right, weights, zero, padding)
         left = apply("subtract", INT16, [left.cast(INT16), zero.cast(INT16).broadcast(left.shape)])
-        arithmetic = replace(dot.short_arithmetic(device.target), panels=INT8 if in_bytes and few_rows else INT16)
+        arithmetic = replace(short_arithmetic(device.target), panels=INT8 if in_bytes and few_rows else INT16)
         return Operands(arithmetic, left, right, weights)
     arithmetic = GemmTypes.plain(dtype)
     if weights is not None and dtype == FLOAT32:
-        if device.half and may_group and dot.has_bfloat_pairs(device.target):
-            arithmetic = dot.bfloat_arithmetic(device.target, run)
+        if device.half and may_group and has_bfloat_pairs(device.target):
+            arithmetic = bfloat_arithmetic(device.target, run)
         elif few_rows or (isinstance(node.op, MatMul) and weights.nbytes > LARGE_BYTES):
             arithmetic = replace(arithmetic, panels=lossless_type(weights, device.target.converts_halves))
     return Operands(arithmetic, left.cast(arithmetic.rows), right, weights)

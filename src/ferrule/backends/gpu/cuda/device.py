@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import cache
 
 from ferrule.backends.device import compiling
-from ferrule.backends.gpu.cuda.attention import TensorAttention, emit_tensor_attention
 from ferrule.backends.gpu.cuda.card import Card, list_cards
 from ferrule.backends.gpu.cuda.driver import CudaDriver
-from ferrule.backends.gpu.cuda.gemm import TensorCoreGemm, emit_tensor_core_gemm
-from ferrule.backends.gpu.cuda.known_results import verify
 from ferrule.backends.gpu.cuda.ptx import LEAST_CAPABILITY
-from ferrule.backends.gpu.cuda.rules import RULES
+from ferrule.backends.gpu.cuda.tensor_cores.attention import TensorAttention, emit_tensor_attention
+from ferrule.backends.gpu.cuda.tensor_cores.gemm import TensorCoreGemm, emit_tensor_core_gemm
+from ferrule.backends.gpu.cuda.tensor_cores.known_results import verify
+from ferrule.backends.gpu.cuda.tensor_cores.rules import RULES
 from ferrule.backends.gpu.device import Gpu
 from ferrule.backends.gpu.executable import GpuExecutable
 from ferrule.backends.gpu.table import LaunchTable

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.codegen.scalar import NATIVE_TYPES
 from ferrule.errors import FeedError
 from ferrule.ir import DType
-from ferrule.ir.types import BFLOAT16
+from ferrule.ir.types import BFLOAT16, NATIVE_TYPES
 from ferrule.lower.views import dense_strides
 
 CUDA, CUDA_MANAGED = 2, 13

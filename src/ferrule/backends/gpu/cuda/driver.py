@@ -28,14 +28,14 @@ from ferrule.ir import Array, DType
 
 @cache
 def _row_copy(target: GpuTarget, unit: int) -> Code:
-    f = PtxBuilder(target)
-    f.group = 256
-    to, start = (f.pointer_argument(np.dtype(f"u{unit}")) for _ in range(2))
-    to_pitch, start_pitch, width, count = (f.size_argument() for _ in range(4))
-    index = f.group_id() * f.group + f.local_id()
-    with f.when(index < count):
+    builder = PtxBuilder(target)
+    builder.group = 256
+    to, start = (builder.pointer_argument(np.dtype(f"u{unit}")) for _ in range(2))
+    to_pitch, start_pitch, width, count = (builder.size_argument() for _ in range(4))
+    index = builder.group_id() * builder.group + builder.local_id()
+    with builder.when(index < count):
         to[index // width * to_pitch + index % width] = start[index // width * start_pitch + index % width]
-    return Code(f.text(), f.group)
+    return Code(builder.text(), builder.group)
 
 
 class CudaDriver:

@@ -26,36 +26,36 @@ class Place(Pointer):
 
     __slots__ = ("is_aligned", "space")
 
-    def __init__(self, f: Builder, dtype: Any, text: str, space: int, is_aligned: bool = False) -> None:
-        super().__init__(f, dtype, text)
+    def __init__(self, builder: Builder, dtype: Any, text: str, space: int, is_aligned: bool = False) -> None:
+        super().__init__(builder, dtype, text)
         self.space, self.is_aligned = space, is_aligned
 
     def __str__(self) -> str:
         return f"ptr addrspace({self.space}) {self.text}"
 
     def __add__(self, offset: Index) -> Place:
-        return Place(self.f, self.dtype, super().__add__(offset).text, self.space, self.is_aligned)
+        return Place(self.builder, self.dtype, super().__add__(offset).text, self.space, self.is_aligned)
 
     def of(self, dtype: Any) -> Place:
-        return Place(self.f, dtype, self.text, self.space, self.is_aligned)
+        return Place(self.builder, dtype, self.text, self.space, self.is_aligned)
 
     def _alignment(self, lanes: int) -> int:
         return min(self.dtype.itemsize * (lanes if self.is_aligned else 1), ALIGNMENT)
 
     def load(self, lanes: int = 1) -> Value:
         kind = type_name(self.dtype, lanes)
-        return self.f.emit(self.dtype, lanes, f"load {kind}, {self}, align {self._alignment(lanes)}")
+        return self.builder.emit(self.dtype, lanes, f"load {kind}, {self}, align {self._alignment(lanes)}")
 
     def store(self, value: Any) -> None:
         if isinstance(value, Value) and value.dtype == self.dtype:
-            self.f.line(f"store {value}, {self}, align {self._alignment(value.lanes)}")
+            self.builder.line(f"store {value}, {self}, align {self._alignment(value.lanes)}")
         else:
             super().store(value)
 
 
 def aligned(pointer: Pointer) -> Place:
     assert isinstance(pointer, Place)
-    return Place(pointer.f, pointer.dtype, pointer.text, pointer.space, is_aligned=True)
+    return Place(pointer.builder, pointer.dtype, pointer.text, pointer.space, is_aligned=True)
 
 
 class PtxBuilder(GpuBuilder):

@@ -7,15 +7,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import EpilogueWriter, RowEvaluator, regroup
-from ferrule.backends.cpu.kernels import reduce
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.codegen import scalar
+from ferrule.codegen import reduce, scalar
+from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator
+from ferrule.codegen.loops import regroup
 from ferrule.ir import DType, Shape, Size
 from ferrule.ir.sizes import example, product
 from ferrule.llvm import maths
 from ferrule.llvm.builder import Index, Value
 from ferrule.lower.formula import ErrorSite, Formula
+from ferrule.lower.kernels import Reduction, RowNormalize
 from ferrule.lower.steps import leaves
 from ferrule.lower.views import coalesced
 from ferrule.ops.reduction import neutral
@@ -37,27 +38,27 @@ class RowReducer:
 
     def fold(self, combine: str, dtype: DType, term: Callable[[Any], Value]) -> Value:
         """Every member gets the result."""
-        f = self.emitter.f
-        nothing, step = f.constant(neutral(combine, dtype), dtype), self.size * reduce.BLOCK
-        total = f.variable(nothing)
-        with f.loop(0, self.count, step) as block:
-            part = f.variable(nothing)
-            with f.loop(block + self.member, f.least(block + step, self.count), self.size) as index:
+        builder = self.emitter.builder
+        nothing, step = builder.constant(neutral(combine, dtype), dtype), self.size * reduce.BLOCK
+        total = builder.variable(nothing)
+        with builder.loop(0, self.count, step) as block:
+            part = builder.variable(nothing)
+            with builder.loop(block + self.member, builder.least(block + step, self.count), self.size) as index:
                 part.value = scalar.compute(combine, part.value, term(index))
             total.value = scalar.compute(combine, total.value, part.value)
         if self.size == 1:
             return total.value
-        parts, half = f.local_array(dtype, self.size), self.size
+        parts, half = builder.local_array(dtype, self.size), self.size
         parts[self.member] = total.value
-        f.barrier()
+        builder.barrier()
         while half := half // 2:
-            with f.when(self.member < half):
+            with builder.when(self.member < half):
                 parts[self.member] = scalar.compute(combine, parts[self.member], parts[self.member + half])
-            f.barrier()
+            builder.barrier()
         return parts[0]
 
     def mean(self, dtype: DType, term: Callable[[Any], Value]) -> Value:
-        return self.fold("add", dtype, term) / self.emitter.f.value(self.count).to(dtype)
+        return self.fold("add", dtype, term) / self.emitter.builder.value(self.count).to(dtype)
 
 
 @contextmanager
@@ -67,14 +68,14 @@ def _teams(
     # A work-item that meets a bad index stops, and the others would wait for it at a barrier.
     may_stop = any(isinstance(leaf, ErrorSite) for leaf in leaves(source))
     if share and not may_stop and example(count) >= LEAST_SHARED:
-        size = min(emitter.f.group, 1 << (example(count) // 2).bit_length())
-        yield emitter.each_group(rows, size), RowReducer(emitter, size, emitter.f.local_id(), emitter.size(count))
+        size = min(emitter.builder.group, 1 << (example(count) // 2).bit_length())
+        yield emitter.each_group(rows, size), RowReducer(emitter, size, emitter.builder.local_id(), emitter.size(count))
     else:
         with emitter.each_unit(rows) as position:
             yield position, RowReducer(emitter, 1, 0, emitter.size(count))
 
 
-def emit_reduction(kernel: reduce.Reduction, emitter: GpuEmitter) -> None:
+def emit_reduction(kernel: Reduction, emitter: GpuEmitter) -> None:
     if emitter.target.is_processor:
         reduce.emit_reduction(kernel, emitter)
         return
@@ -92,16 +93,16 @@ def emit_reduction(kernel: reduce.Reduction, emitter: GpuEmitter) -> None:
 
         dtype = source.dtype
         total = team.mean(dtype, term) if kernel.combine == "mean" else team.fold(kernel.combine, dtype, term)
-        with emitter.f.when(emitter.f.value(team.member).equals(0)):
+        with emitter.builder.when(emitter.builder.value(team.member).equals(0)):
             emitter.write(kernel.store, position, total)
 
 
-def emit_row_normalize(kernel: reduce.RowNormalize, emitter: GpuEmitter) -> None:
+def emit_row_normalize(kernel: RowNormalize, emitter: GpuEmitter) -> None:
     """Each pass computes the row anew: it comes from the cache, and a row of any length needs no memory."""
     if emitter.target.is_processor:
         reduce.emit_row_normalize(kernel, emitter)
         return
-    f, dtype = emitter.f, kernel.source.dtype
+    builder, dtype = emitter.builder, kernel.source.dtype
     (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
     with _teams(emitter, rows, width, source, share=True) as (position, team):
         row, is_softmax = RowEvaluator(emitter, source, position), kernel.kind == "softmax"
@@ -119,7 +120,7 @@ def emit_row_normalize(kernel: reduce.RowNormalize, emitter: GpuEmitter) -> None
             factor = 1 / team.fold("add", dtype, unscaled)
         else:
             spread = team.mean(dtype, lambda index: (value := unscaled(index)) * value)
-            factor = 1 / f.intrinsic("sqrt", spread + kernel.epsilon)
+            factor = 1 / builder.intrinsic("sqrt", spread + kernel.epsilon)
         writer = EpilogueWriter(emitter, store, position)
-        with f.loop(team.member, team.count, team.size) as index:
+        with builder.loop(team.member, team.count, team.size) as index:
             writer.write(index, 1, unscaled(index) * factor)

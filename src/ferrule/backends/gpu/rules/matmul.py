@@ -8,22 +8,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
-from ferrule.backends.cpu.kernels.reduce import Reduction
-from ferrule.backends.cpu.rules.conv import channels_first, channels_last, window_axes
 from ferrule.backends.gpu import tuning
 from ferrule.backends.gpu.kernels.depthwise import DepthwiseWindow
 from ferrule.backends.gpu.kernels.gemm import RegisterGemm, SharedMemoryGemm
-from ferrule.codegen.scalar import register_type
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Node, Output
 from ferrule.ir.sizes import ceil_divide, fixed, product
-from ferrule.ir.types import FLOAT16, FLOAT32
+from ferrule.ir.types import FLOAT16, FLOAT32, register_type
 from ferrule.lower.formula import Formula, apply
+from ferrule.lower.kernels import Reduction
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, permuted, temporary
-from ferrule.passes.integer_gemm import IntegerGemm
+from ferrule.lower.windows import WindowAxis, channels_first, channels_last, window_axes
+from ferrule.ops.integer import IntegerGemm, underlying_op
 
 # On a GPU, a product of no more rows is a reduction: a tile would leave most of the device idle.
 FEW_ROWS = 2
@@ -163,7 +161,7 @@ def lower_pool(lowering: Lowering, node: Node) -> Formula:
 
 
 def lower_conv(lowering: Lowering, node: Node) -> Formula:
-    op, value = getattr(node.op, "product", node.op), node.output()
+    op, value = underlying_op(node.op), node.output()
     assert isinstance(op, ops.Conv)
     outputs, depth, *window = map(fixed, node.sources[-1].shape)
     if depth == 0:

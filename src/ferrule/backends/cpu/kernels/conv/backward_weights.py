@@ -8,10 +8,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator
-from ferrule.backends.cpu.kernels.gemm.driver import each_width
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit
-from ferrule.ir import Shape
+from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator
+from ferrule.codegen.loops import each_width
+from ferrule.ir import Shape, Size
 from ferrule.ir.sizes import ceil_divide, example, product
 from ferrule.ir.types import INT64
 from ferrule.lower.formula import Formula
@@ -31,14 +32,20 @@ class ConvBackwardWeights(Kernel):
     `gradient` is (groups, batch, *space, outputs).
     """
 
+    label = "ConvBackwardWeights"
+
     corner: View
     moves: Shape
     gradient: Formula
     tile: MicroTile
 
+    @property
+    def operations(self) -> Size:
+        return 2 * (product(self.gradient.shape[1:-1]) // self.store.view.shape[0]) * product(self.store.view.shape)
 
-def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) -> None:
-    f, tile, corner, dtype = emitter.f, kernel.tile, kernel.corner, kernel.corner.dtype
+
+def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: CpuEmitter) -> None:
+    builder, tile, corner, dtype = emitter.builder, kernel.tile, kernel.corner, kernel.corner.dtype
     parts, groups, *_, columns = kernel.store.view.shape
     row_shape, line_shape, length = corner.shape[1:], kernel.gradient.shape[1:-2], kernel.gradient.shape[-2]
     rows, lines = example(product(row_shape)), product(line_shape)
@@ -48,7 +55,7 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) ->
     tiles = MicroKernelTable(emitter, tile, split.heights, columns)
     starts, table = emitter.scratch(INT64, most), emitter.scratch(INT64, together * most)
     sums, panel = emitter.scratch(dtype, most * tile.width), emitter.scratch(dtype, together * length * tile.width)
-    zero = f.constant(0, dtype, tile.lanes)
+    zero = builder.constant(0, dtype, tile.lanes)
     cost = ceil_divide(lines, parts) * length * (most // 2 + 2) * tile.vectors + most * 10
 
     with emitter.each_unit((parts, groups, ceil_divide(columns, tile.width), blocks), cost) as (
@@ -60,9 +67,9 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) ->
         first, end = (n * split.count // blocks for n in (block, block + 1))
         top, left = split.start(first), number * tile.width
         height = split.start(end) - top
-        with f.loop(0, height) as row:
+        with builder.loop(0, height) as row:
             starts[row] = emitter.at(corner, [group, *emitter.unflatten(top + row, row_shape)]).address()
-        with f.loop(0, height * tile.width, tile.lanes) as offset:
+        with builder.loop(0, height * tile.width, tile.lanes) as offset:
             sums[offset] = zero
 
         def prepare(slot: Any, line: Any) -> None:
@@ -71,7 +78,7 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) ->
             emitter.each_vector(height, 4, lambda i, n: (table + (slot * most + i)).store((starts + i).load(n) + shift))
 
             def pack(width: int) -> None:
-                with f.loop(0, emitter.size(length)) as pixel:
+                with builder.loop(0, emitter.size(length)) as pixel:
                     source, target = (
                         RowEvaluator(emitter, kernel.gradient, [group, *place, pixel]),
                         panel + (slot * emitter.size(length) + pixel) * tile.width,
@@ -84,11 +91,11 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) ->
             each_width(emitter, number, tile.width, columns, pack)
 
         begin, stop = (n * emitter.size(lines) // emitter.size(parts) for n in (part, part + 1))
-        with f.loop(begin, stop, together) as line:
-            count = f.least(together, stop - line)
-            with f.loop(0, count) as slot:
+        with builder.loop(begin, stop, together) as line:
+            count = builder.least(together, stop - line)
+            with builder.loop(0, count) as slot:
                 prepare(slot, line + slot)
-            with f.loop(first, end) as index:
+            with builder.loop(first, end) as index:
                 row = split.start(index) - top
                 tiles.multiply(
                     split.height(index),
@@ -102,7 +109,7 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: Emitter) ->
                     taps=(count, most),
                 )
 
-        with f.loop(0, height) as row:
+        with builder.loop(0, height) as row:
             writer = EpilogueWriter(emitter, kernel.store, [part, group, *emitter.unflatten(top + row, row_shape)])
             each_width(
                 emitter, number, tile.width, columns, lambda width: writer.copy(sums + row * tile.width, left, width)

@@ -5,13 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost, regroup
-from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis, window_pointer
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.codegen import scalar
+from ferrule.codegen.formulas import EpilogueWriter, formula_cost
+from ferrule.codegen.loops import regroup
+from ferrule.codegen.windows import tap_offset, window_pointer
+from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.ir.types import INT64
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import View
+from ferrule.lower.windows import WindowAxis
 from ferrule.ops.reduction import neutral
 
 # Results along the last spatial axis that are summed side by side.
@@ -24,14 +28,20 @@ MAX_UNROLLED_TAPS = 9
 class DepthwiseWindow(Kernel):
     """The store's axes are (batch, *space, channels). `weights`, if there are any, are (taps, channels)."""
 
+    label = "DepthwiseWindow"
+
     source: View
     slides: tuple[WindowAxis, ...]
     weights: View | None
     combine: str
 
+    @property
+    def operations(self) -> Size:
+        return 0 if self.weights is None else 2 * product(self.weights.shape[:-1]) * product(self.store.view.shape)
 
-def emit_depthwise_window(kernel: DepthwiseWindow, emitter: Emitter) -> None:
-    f, source, weights, dtype = emitter.f, kernel.source, kernel.weights, kernel.source.dtype
+
+def emit_depthwise_window(kernel: DepthwiseWindow, emitter: CpuEmitter) -> None:
+    builder, source, weights, dtype = emitter.builder, kernel.source, kernel.weights, kernel.source.dtype
     *outer, width, channels = kernel.store.view.shape
     *leading, last = kernel.slides
     _, store, _ = regroup([1] * len(kernel.store.view.shape), kernel.store)
@@ -47,21 +57,25 @@ def emit_depthwise_window(kernel: DepthwiseWindow, emitter: Emitter) -> None:
 
     table, sums = emitter.scratch(INT64, lines * entries), emitter.scratch(dtype, group * channels)
     padding, nothing = emitter.scratch(dtype, channels), neutral(kernel.combine, dtype)
-    emitter.each_vector(emitter.size(channels), lanes, lambda c, n: (padding + c).store(f.constant(nothing, dtype, n)))
+    emitter.each_vector(
+        emitter.size(channels), lanes, lambda c, n: (padding + c).store(builder.constant(nothing, dtype, n))
+    )
     cost = group * ceil_divide(channels, lanes) * (lines * unrolled // 2 + 1 + formula_cost(store.epilogue))
     with emitter.each_unit((*outer, ceil_divide(width, group)), cost) as (item, *place, number):
         first, image = number * group, emitter.at(source, [item])
-        with f.loop(0, lines) as line:
+        with builder.loop(0, lines) as line:
             *taps, tap = emitter.unflatten(line, line_shape)
-            reaches = [slide.reach(emitter, *pair) for slide, *pair in zip(leading, place, taps, strict=True)]
-            index = f.ramp(entries) * pitch + (first * last.stride + tap * last.dilation - emitter.size(last.before))
+            reaches = [tap_offset(emitter, slide, *pair) for slide, *pair in zip(leading, place, taps, strict=True)]
+            index = builder.ramp(entries) * pitch + (
+                first * last.stride + tap * last.dilation - emitter.size(last.before)
+            )
             # The group may overhang the last result, so its taps are checked even where no padding is.
             across = (index * emitter.size(last.step), index.within(emitter.size(source.shape[-2])))
             table[line * entries] = window_pointer(emitter, image, [*reaches, across], padding)
 
         def sum_channels(channel: Any, count: int) -> None:
-            totals = [f.variable(f.constant(nothing, dtype, count)) for _ in range(group)]
-            with f.loop(0, lines) as line:
+            totals = [builder.variable(builder.constant(nothing, dtype, count)) for _ in range(group)]
+            with builder.loop(0, lines) as line:
                 factors = [
                     emitter.at(weights, [line * unrolled + t, channel]).load(count) for t in range(unrolled) if weights
                 ]
@@ -73,17 +87,17 @@ def emit_depthwise_window(kernel: DepthwiseWindow, emitter: Emitter) -> None:
                         if i * spacing + t * last.dilation == entry
                     ]
                     if uses:
-                        value = (f.pointer(table[line * entries + entry], dtype) + channel).load(count)
+                        value = (builder.pointer(table[line * entries + entry], dtype) + channel).load(count)
                     for i, t in uses:
                         if factors:
-                            totals[i].value = f.multiply_add(value, factors[t], totals[i].value)
+                            totals[i].value = builder.multiply_add(value, factors[t], totals[i].value)
                         else:
                             totals[i].value = scalar.compute(kernel.combine, totals[i].value, value)
             for i, total in enumerate(totals):
                 sums[i * emitter.size(channels) + channel] = total.value
 
         emitter.each_vector(emitter.size(channels), lanes, sum_channels)
-        with f.loop(0, f.least(group, emitter.size(width) - first)) as i:
+        with builder.loop(0, builder.least(group, emitter.size(width) - first)) as i:
             EpilogueWriter(emitter, store, [item, *place, first + i]).copy(
                 sums + i * emitter.size(channels), 0, emitter.size(channels), unroll=2
             )

@@ -15,17 +15,20 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, regroup
-from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis, each_width, window_pointer
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit
-from ferrule.backends.cpu.kernels.reduce import across_lanes
 from ferrule.codegen import scalar
-from ferrule.ir import Array
+from ferrule.codegen.formulas import EpilogueWriter
+from ferrule.codegen.loops import each_width, regroup
+from ferrule.codegen.reduce import across_lanes
+from ferrule.codegen.windows import tap_offset, window_pointer
+from ferrule.ir import Array, Size
 from ferrule.ir.sizes import ceil_divide, fixed, product
 from ferrule.ir.types import FLOAT32, INT32, INT64
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View
+from ferrule.lower.windows import WindowAxis
 
 RESULTS, SIDE = 4, 6
 POINTS = SIDE * SIDE
@@ -50,7 +53,7 @@ def channel_gains(weights: Array) -> Array:
 
 def _lane_sums(vectors: Sequence[Value]) -> list[Value]:
     """The sum of each vector's lanes, side by side in as few vectors as hold them. Spare lanes are zero."""
-    lanes, zero = vectors[0].lanes, vectors[0].f.constant(0, FLOAT32, vectors[0].lanes)
+    lanes, zero = vectors[0].lanes, vectors[0].builder.constant(0, FLOAT32, vectors[0].lanes)
     for _ in range(lanes.bit_length() - 1):
         pairs = zip(vectors[::2], [*vectors[1::2], zero], strict=False)
         vectors = [a.pick(range(0, 2 * lanes, 2), b) + a.pick(range(1, 2 * lanes, 2), b) for a, b in pairs]
@@ -62,25 +65,27 @@ def _is_uneven(energies: Sequence[Value], tall: Any, wide: Any) -> Value:
 
     Along each axis a window holds one whole cell: the first for result 0, the second for 1 and 2, the third for 3.
     """
-    f, sums = energies[0].f, _lane_sums(energies)
+    builder, sums = energies[0].builder, _lane_sums(energies)
     largest = across_lanes("maximum", reduce(partial(scalar.compute, "maximum"), sums))
     uneven = ~(largest < np.inf)
     for number, cells in enumerate(sums):
         places = [divmod(number * cells.lanes + lane, CELLS) for lane in range(cells.lanes)]
-        rows, columns = (f.vector([f.constant(2 * place[axis], INT32) for place in places]) for axis in (0, 1))
-        is_read = (rows <= f.value(tall).to(INT32)) & (columns <= f.value(wide).to(INT32))
-        uneven |= f.any(is_read & (cells < largest * (1 / MOST_ENERGY_RATIO)))
+        rows, columns = (
+            builder.vector([builder.constant(2 * place[axis], INT32) for place in places]) for axis in (0, 1)
+        )
+        is_read = (rows <= builder.value(tall).to(INT32)) & (columns <= builder.value(wide).to(INT32))
+        uneven |= builder.any(is_read & (cells < largest * (1 / MOST_ENERGY_RATIO)))
     return uneven
 
 
 def _transform_inputs(d: Sequence[Value]) -> list[Value]:
-    scaled = d[0].f.multiply_add
+    scaled = d[0].builder.multiply_add
     a, b, c, e = scaled(d[2], -4, d[4]), scaled(d[1], -4, d[3]), d[4] - d[2], d[3] - d[1]
     return [scaled(d[0] - d[2], 4, c), a + b, a - b, scaled(e, 2, c), scaled(e, -2, c), scaled(e, -4, d[5] - d[3])]
 
 
 def _transform_results(m: Sequence[Value]) -> list[Value]:
-    scaled = m[0].f.multiply_add
+    scaled = m[0].builder.multiply_add
     a, b, c, d = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [m[0] + a + c, scaled(d, 2, b), scaled(c, 4, a), scaled(d, 8, b) + m[5]]
 
@@ -94,6 +99,8 @@ class Winograd(Kernel):
     A unit of work is `block` tiles of patches by one panel. A thread transforms a block once for all its panels.
     """
 
+    label = "Winograd"
+
     source: View
     slides: tuple[WindowAxis, WindowAxis]
     zeros: Address
@@ -103,9 +110,13 @@ class Winograd(Kernel):
     tile: MicroTile
     block: int
 
+    @property
+    def operations(self) -> Size:
+        return 2 * 9 * self.source.shape[-1] * product(self.store.view.shape)
 
-def emit_winograd(kernel: Winograd, emitter: Emitter) -> None:
-    f, tile, lanes = emitter.f, kernel.tile, kernel.tile.lanes
+
+def emit_winograd(kernel: Winograd, emitter: CpuEmitter) -> None:
+    builder, tile, lanes = emitter.builder, kernel.tile, kernel.tile.lanes
     batch, height, width, columns = kernel.store.view.shape
     _, store, _ = regroup([1] * 4, kernel.store)
     depth, panels = fixed(kernel.weights.shape[1]) // POINTS, kernel.weights.shape[0]
@@ -128,36 +139,41 @@ def emit_winograd(kernel: Winograd, emitter: Emitter) -> None:
     split = RowSplit(emitter, emitter.size(patches), tile)
     tiles = MicroKernelTable(emitter, tile, split.heights, columns)
     direct_tiles = MicroKernelTable(emitter, replace(tile, fetches=0), {RESULTS}, columns)
-    energies = [f.variable(f.constant(0, FLOAT32, lanes)) for _ in range(CELLS * CELLS)]
-    with f.loop(0, POINTS) as point, f.loop(0, most) as row:
+    energies = [builder.variable(builder.constant(0, FLOAT32, lanes)) for _ in range(CELLS * CELLS)]
+    with builder.loop(0, POINTS) as point, builder.loop(0, most) as row:
         table[point * most + row] = (inputs + (point * input_plane + row * depth)).address()
 
     def stored_extent(y: Any, x: Any) -> tuple[Any, Any]:
-        return f.least(RESULTS, emitter.size(height) - y * RESULTS), f.least(RESULTS, emitter.size(width) - x * RESULTS)
+        return builder.least(RESULTS, emitter.size(height) - y * RESULTS), builder.least(
+            RESULTS, emitter.size(width) - x * RESULTS
+        )
 
     def transform_channels(corners: Pointer, target: Any, channel: Any, count: int) -> None:
         gains = (emitter.pointer(kernel.gains) + channel).load(count)
         for i in range(SIDE):
-            row = [(f.pointer(corners[i * SIDE + j], FLOAT32) + channel).load(count) for j in range(SIDE)]
+            row = [(builder.pointer(corners[i * SIDE + j], FLOAT32) + channel).load(count) for j in range(SIDE)]
             for j, pixel in enumerate(row):
-                energy, pixel = energies[i // 2 * CELLS + j // 2], f.padded(pixel * gains, lanes)
-                energy.value = f.multiply_add(pixel, pixel, energy.value)
+                energy, pixel = energies[i // 2 * CELLS + j // 2], builder.padded(pixel * gains, lanes)
+                energy.value = builder.multiply_add(pixel, pixel, energy.value)
             for j, value in enumerate(_transform_inputs(row)):
                 halfway[(i * SIDE + j) * lanes] = value
-        with f.loop(0, SIDE) as j:
+        with builder.loop(0, SIDE) as j:
             column = [(halfway + (j + i * SIDE) * lanes).load(count) for i in range(SIDE)]
             for i, value in enumerate(_transform_inputs(column)):
                 (target + (j * input_plane + channel))[i * SIDE * input_plane] = value
 
-    transformed = f.variable(-1)
+    transformed = builder.variable(-1)
     with emitter.each_unit((blocks, panels), most * POINTS * depth * tile.vectors // 2) as (block, number):
         first, end = (n * split.count // emitter.size(blocks) for n in (block, block + 1))
         top, bottom = split.start(first), split.start(end)
-        with f.when(transformed.value.differs(block)), f.loop(top, bottom) as patch:
+        with builder.when(transformed.value.differs(block)), builder.loop(top, bottom) as patch:
             transformed.value = block
             (item, y, x), corners = emitter.unflatten(patch, patch_grid), pixels + (patch - top) * POINTS
-            with f.loop(0, SIDE) as i:
-                reaches = [kernel.slides[0].reach(emitter, y, i), kernel.slides[1].reach(emitter, x, f.ramp(SIDE))]
+            with builder.loop(0, SIDE) as i:
+                reaches = [
+                    tap_offset(emitter, kernel.slides[0], y, i),
+                    tap_offset(emitter, kernel.slides[1], x, builder.ramp(SIDE)),
+                ]
                 corners[i * SIDE] = window_pointer(
                     emitter, emitter.at(kernel.source, [item]), reaches, emitter.pointer(kernel.zeros)
                 )
@@ -167,7 +183,7 @@ def emit_winograd(kernel: Winograd, emitter: Emitter) -> None:
             emitter.each_vector(depth, lanes, partial(transform_channels, corners, target))
             uneven[patch - top] = _is_uneven([energy.value for energy in energies], *stored_extent(y, x)).to(INT64)
 
-        with f.loop(0, POINTS) as point, f.loop(first, end) as index:
+        with builder.loop(0, POINTS) as point, builder.loop(first, end) as index:
             row, panel = split.start(index) - top, emitter.at(kernel.weights, [number, point * depth])
             following = panel + max(depth, 128) * tile.width
             ahead = tiles.fetch_share(following, depth * tile.width * 4, depth, index - first, end - first)
@@ -175,15 +191,19 @@ def emit_winograd(kernel: Winograd, emitter: Emitter) -> None:
             rows = table + (point * most + row)
             tiles.multiply(split.height(index), rows, depth, panel, sums, tile.width, number=number, ahead=ahead)
 
-        with f.loop(top, bottom) as patch:
+        with builder.loop(top, bottom) as patch:
             item, y, x = emitter.unflatten(patch, patch_grid)
-            with f.loop(0, f.least(tile.width, columns - number * tile.width), lanes) as channel:
+            with builder.loop(0, builder.least(tile.width, columns - number * tile.width), lanes) as channel:
                 sums = results + ((patch - top) * tile.width + channel)
                 rows = [[(sums + (i * SIDE + j) * result_plane).load(lanes) for j in range(SIDE)] for i in range(SIDE)]
                 for j, column in enumerate(zip(*map(_transform_results, rows), strict=True)):
                     for i, value in enumerate(_transform_results(column)):
                         (patch_results + channel)[(i * RESULTS + j) * tile.width] = value
-            with f.when(uneven[patch - top].differs(0), rarely=True), f.loop(0, RESULTS) as i, f.loop(0, 3) as tap_row:
+            with (
+                builder.when(uneven[patch - top].differs(0), rarely=True),
+                builder.loop(0, RESULTS) as i,
+                builder.loop(0, 3) as tap_row,
+            ):
                 direct_tiles.multiply(
                     RESULTS,
                     pixels + ((patch - top) * POINTS + (i + tap_row) * SIDE),
@@ -198,7 +218,7 @@ def emit_winograd(kernel: Winograd, emitter: Emitter) -> None:
 
             def finish(count: Any, item: Any = item, y: Any = y, x: Any = x) -> None:
                 tall, wide = stored_extent(y, x)
-                with f.loop(0, tall) as i, f.loop(0, wide) as j:
+                with builder.loop(0, tall) as i, builder.loop(0, wide) as j:
                     source = patch_results + (i * RESULTS + j) * tile.width
                     writer = EpilogueWriter(emitter, store, [item, y * RESULTS + i, x * RESULTS + j])
                     writer.copy(source, number * tile.width, count, tile.vectors)

@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.emitter import CACHE_LINE, Emitter, formula_cost
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.driver import Gemm, GemmIndexer
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile
-from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, INT8, GemmTypes
+from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
+from ferrule.codegen.formulas import CACHE_LINE, formula_cost
 from ferrule.ir.sizes import ceil_divide, fixed, product
-from ferrule.ir.types import INT32
+from ferrule.ir.types import INT8, INT32, UINT8
 from ferrule.llvm import jit
-from ferrule.llvm.builder import UINT8, Builder, Index, Pointer, Value
+from ferrule.llvm.builder import Builder, Index, Pointer, Value
 from ferrule.llvm.target import Target
 
 LINES, LINE_BYTES = 16, 64
@@ -30,27 +31,31 @@ _ROWS, _COLUMNS = 4, 6  # The first of the two registers for each.
 
 
 def amx_tile(arithmetic: GemmTypes) -> MicroTile:
-    return MicroTile(arithmetic, SIDE, 2, LINES, arithmetic.group, SIDE * arithmetic.group, step_multiple=LINES)
+    return MicroTile(
+        arithmetic, SIDE, 2, LINES, arithmetic.group, SIDE * arithmetic.group, step_multiple=LINES, is_amx=True
+    )
 
 
 @dataclass(frozen=True)
 class AmxGemm(Gemm):
-    pass
+    label = "AmxGemm"
 
 
 class _Unit:
     """The instructions. `memory` is aligned room for the configuration."""
 
-    def __init__(self, f: Builder, memory: Pointer) -> None:
-        self.f, self.memory = f, memory
+    def __init__(self, builder: Builder, memory: Pointer) -> None:
+        self.builder, self.memory = builder, memory
 
     def _call(self, name: str, registers: list[int], *rest: Any) -> None:
-        self.f.call(f"llvm.x86.{name}", None, *(self.f.constant(number, INT8) for number in registers), *rest)
+        self.builder.call(
+            f"llvm.x86.{name}", None, *(self.builder.constant(number, INT8) for number in registers), *rest
+        )
 
     def configure(self) -> None:
         # The palette, then from byte 16 the 16-bit width of each register, and from byte 48 its number of lines.
         settings = [1, *[0] * 15, *[LINE_BYTES, 0] * _REGISTERS, *[0] * 16, *[LINES] * _REGISTERS, *[0] * 8]
-        self.memory.store(self.f.vector([self.f.constant(byte, UINT8) for byte in settings]))
+        self.memory.store(self.builder.vector([self.builder.constant(byte, UINT8) for byte in settings]))
         self._call("ldtilecfg", [], self.memory)
 
     def release(self) -> None:
@@ -60,10 +65,10 @@ class _Unit:
         self._call("tilezero", [register])
 
     def load(self, register: int, place: Pointer, stride: Index) -> None:
-        self._call("tileloadd64", [register], place, self.f.value(stride))
+        self._call("tileloadd64", [register], place, self.builder.value(stride))
 
     def store(self, register: int, place: Pointer, stride: Index) -> None:
-        self._call("tilestored64", [register], place, self.f.value(stride))
+        self._call("tilestored64", [register], place, self.builder.value(stride))
 
     def multiply_add(self, arithmetic: GemmTypes, sums: int, rows: int, columns: int) -> None:
         self._call("tdpbusd" if arithmetic == BYTE_QUADS else "tdpbf16ps", [sums, rows, columns])
@@ -81,38 +86,38 @@ class _EmulatedUnit(_Unit):
     release = configure
 
     def clear(self, register: int) -> None:
-        with self.f.loop(0, LINES) as line:
-            self._line(register, line).store(self.f.constant(0, UINT8, LINE_BYTES))
+        with self.builder.loop(0, LINES) as line:
+            self._line(register, line).store(self.builder.constant(0, UINT8, LINE_BYTES))
 
     def load(self, register: int, place: Pointer, stride: Index) -> None:
-        with self.f.loop(0, LINES) as line:
+        with self.builder.loop(0, LINES) as line:
             self._line(register, line).store((place + line * stride).load(LINE_BYTES))
 
     def store(self, register: int, place: Pointer, stride: Index) -> None:
-        with self.f.loop(0, LINES) as line:
+        with self.builder.loop(0, LINES) as line:
             (place + line * stride).store(self._line(register, line).load(LINE_BYTES))
 
     def multiply_add(self, arithmetic: GemmTypes, sums: int, rows: int, columns: int) -> None:
-        with self.f.loop(0, LINES) as row, self.f.loop(0, LINES) as step:
+        with self.builder.loop(0, LINES) as row, self.builder.loop(0, LINES) as step:
             total = self._line(sums, row).of(arithmetic.sums)
-            left = self.f.spread(self._line(rows, row).of(INT32)[step], LINES)
+            left = self.builder.spread(self._line(rows, row).of(INT32)[step], LINES)
             total.store(
                 arithmetic.multiply_add(left, self._line(columns, step).of(INT32).load(LINES), total.load(LINES))
             )
 
 
-def _unit(f: Builder, memory: Pointer) -> _Unit:
-    return (_EmulatedUnit if f.target.emulated else _Unit)(f, memory)
+def _unit(builder: Builder, memory: Pointer) -> _Unit:
+    return (_EmulatedUnit if builder.target.emulated else _Unit)(builder, memory)
 
 
 def _multiply(
     unit: _Unit, tile: MicroTile, rows: Pointer, pitch: int, panel: Pointer, steps: int, sums: Pointer, ahead: Pointer
 ) -> None:
     """All pointers are to bytes. `sums` gets a square of `SIDE`."""
-    f, line = unit.f, 2 * LINE_BYTES
+    builder, line = unit.builder, 2 * LINE_BYTES
     for register in range(4):
         unit.clear(register)
-    with f.loop(0, steps // LINES) as number:
+    with builder.loop(0, steps // LINES) as number:
         for half in range(2):
             unit.load(_ROWS + half, rows + (number * LINE_BYTES + half * LINES * pitch), pitch)
             unit.load(_COLUMNS + half, panel + (number * LINES * line + half * LINE_BYTES), line)
@@ -124,19 +129,25 @@ def _multiply(
         unit.store(2 * i + j, sums + (i * LINES * line + j * LINE_BYTES), line)
 
 
-def emit_amx_gemm(kernel: AmxGemm, emitter: Emitter) -> None:
-    f, tile, right, plan, sides = emitter.f, kernel.tile, kernel.right, kernel.blocking, GemmIndexer(kernel, emitter)
+def emit_amx_gemm(kernel: AmxGemm, emitter: CpuEmitter) -> None:
+    builder, tile, right, plan, sides = (
+        emitter.builder,
+        kernel.tile,
+        kernel.right,
+        kernel.blocking,
+        GemmIndexer(kernel, emitter),
+    )
     panels, steps = map(fixed, right.shape[-3:-1])
     tap_bytes, row_bytes = fixed(kernel.left.shape[-1]) * kernel.left.dtype.itemsize, 4 * steps
     # An odd number of cache lines, so that a register's lines fall into different sets.
     pitch, most = (row_bytes // LINE_BYTES | 1) * LINE_BYTES, plan.block * SIDE
-    unit = _unit(f, emitter.scratch(UINT8, _REGISTERS * LINES * LINE_BYTES))
+    unit = _unit(builder, emitter.scratch(UINT8, _REGISTERS * LINES * LINE_BYTES))
     copies, results = emitter.scratch(UINT8, most * pitch), emitter.scratch(tile.arithmetic.sums, SIDE * SIDE)
-    tiles, copied = (emitter.size(sides.rows) + SIDE - 1) // SIDE, f.variable(-1)
+    tiles, copied = (emitter.size(sides.rows) + SIDE - 1) // SIDE, builder.variable(-1)
     blocks, chunks = ceil_divide(sides.rows, most), ceil_divide(panels, plan.chunk)
 
     def copy_tap(destination: Pointer, tap: Any, address: Value) -> None:
-        source, start = f.pointer(address, UINT8), destination + tap * tap_bytes
+        source, start = builder.pointer(address, UINT8), destination + tap * tap_bytes
         emitter.each_vector(
             tap_bytes, LINE_BYTES, lambda offset, count: (start + offset).store((source + offset).load(count))
         )
@@ -146,20 +157,23 @@ def emit_amx_gemm(kernel: AmxGemm, emitter: Emitter) -> None:
     with emitter.each_unit((product(sides.batch), blocks, chunks), cost) as (item, block, chunk):
         position = emitter.unflatten(item, sides.batch)
         first, end = (n * tiles // emitter.size(blocks) for n in (block, block + 1))
-        top, bottom = first * SIDE, f.least(end * SIDE, emitter.size(sides.rows))
-        with f.when(copied.value.differs(key := item * emitter.size(blocks) + block)):
+        top, bottom = first * SIDE, builder.least(end * SIDE, emitter.size(sides.rows))
+        with builder.when(copied.value.differs(key := item * emitter.size(blocks) + block)):
             copied.value = key
-            with f.loop(top, bottom) as row:
+            with builder.loop(top, bottom) as row:
                 destination = copies + (row - top) * pitch
                 # What pads the depth meets weights of zero, but must not be a NaN.
-                destination[row_bytes - LINE_BYTES] = f.constant(0, UINT8, LINE_BYTES)
+                destination[row_bytes - LINE_BYTES] = builder.constant(0, UINT8, LINE_BYTES)
                 sides.each_tap(position, row, lambda tap, address: copy_tap(destination, tap, address))
-        with f.loop(chunk * panels // chunks, (chunk + 1) * panels // chunks) as number, f.loop(first, end) as index:
+        with (
+            builder.loop(chunk * panels // chunks, (chunk + 1) * panels // chunks) as number,
+            builder.loop(first, end) as index,
+        ):
             panel, row = emitter.at(right, [*position, number]).of(UINT8), index * SIDE
             share = (index - first) * (steps // LINES * tile.fetches * CACHE_LINE)
-            ahead = panel + f.least(share, steps * 2 * LINE_BYTES) + steps * 2 * LINE_BYTES
+            ahead = panel + builder.least(share, steps * 2 * LINE_BYTES) + steps * 2 * LINE_BYTES
             _multiply(unit, tile, copies + (row - top) * pitch, pitch, panel, steps, results.of(UINT8), ahead)
-            sides.finish(item, row, f.least(SIDE, bottom - row), results, number, SIDE)
+            sides.finish(item, row, builder.least(SIDE, bottom - row), results, number, SIDE)
     unit.release()
 
 
@@ -168,9 +182,9 @@ def gives_right_answers(target: Target) -> bool:
     """Multiply small whole numbers in both forms, so that a fault costs speed and never an answer."""
     rng = np.random.default_rng(0)
     for arithmetic in (BYTE_QUADS, BFLOAT_PAIRS):
-        f, group = Builder(target, 4), arithmetic.group
-        memory, *operands = (f.pointer(argument, UINT8) for argument in f.arguments)
-        unit = _unit(f, memory)
+        builder, group = Builder(target, 4), arithmetic.group
+        memory, *operands = (builder.pointer(argument, UINT8) for argument in builder.arguments)
+        unit = _unit(builder, memory)
         unit.configure()
         _multiply(unit, amx_tile(arithmetic), operands[0], 4 * SIDE, operands[1], SIDE, operands[2], memory)
         unit.release()
@@ -181,7 +195,9 @@ def gives_right_answers(target: Target) -> bool:
             right.astype(arithmetic.panels),
         ]
         sums = np.zeros((SIDE, SIDE), arithmetic.sums)
-        jit.function(jit.address(jit.load(f.text(), target)), 4)(*(array.ctypes.data for array in (*arrays, sums)))
+        jit.function(jit.address(jit.load(builder.text(), target)), 4)(
+            *(array.ctypes.data for array in (*arrays, sums))
+        )
         if not np.array_equal(sums, np.einsum("rsg,scg->rc", left, right)):
             return False
     return True

@@ -8,47 +8,21 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost, regroup
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, widening_function
+from ferrule.codegen.formulas import EpilogueWriter, formula_cost
+from ferrule.codegen.loops import each_width, regroup
+from ferrule.codegen.windows import tap_offset, window_pointer
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View, coalesced
+from ferrule.lower.windows import WindowAxis
 
 # With fewer rows than this, a product takes as long as its weights take to arrive.
 ROWS_TO_HIDE_MEMORY = 16
-
-
-@dataclass(frozen=True)
-class WindowAxis:
-    """A window along one axis. Result `i` reads input `i * stride + tap * dilation - before` for each of `taps`."""
-
-    taps: int
-    stride: int
-    dilation: int
-    before: Size
-    # The input's size along this axis, or None if no tap falls outside it; and its stride in memory.
-    extent: Size | None
-    step: Size
-
-    def reach(self, emitter: Emitter, result: Any, tap: Any) -> tuple[Any, Value | None]:
-        """The offset of what is read, and whether it is inside the input (None if it always is)."""
-        index = result * self.stride + tap * self.dilation - emitter.size(self.before)
-        inside = None if self.extent is None else emitter.f.value(index).within(emitter.size(self.extent))
-        return index * emitter.size(self.step), inside
-
-
-def window_pointer(
-    emitter: Emitter, start: Pointer, reaches: Sequence[tuple[Any, Value | None]], padding: Pointer
-) -> Value:
-    """The address that a tap reads, or `padding` if it falls outside. Offsets may be vectors."""
-    address: Value = start.address() + sum(offset for offset, _ in reaches) * start.dtype.itemsize
-    for _, inside in reaches:
-        if inside is not None:
-            address = emitter.f.select(inside, address, padding.address())
-    return address
 
 
 @dataclass(frozen=True)
@@ -72,6 +46,8 @@ class Gemm(Kernel):
     `right` is (*batch, panels, steps of all taps, a panel's step). A tile with no `panel_step` reads it unpacked.
     """
 
+    label = "Gemm"
+
     left: View
     slides: tuple[WindowAxis, ...]
     padding: Address | None
@@ -79,11 +55,20 @@ class Gemm(Kernel):
     tile: MicroTile
     blocking: Blocking
 
+    @property
+    def description(self) -> str:
+        bits, dtype = self.tile.arithmetic.bits, self.right.dtype
+        return self.label + (f" {bits}-bit" if bits else "" if dtype == FLOAT32 else f" {dtype.name}")
+
+    @property
+    def operations(self) -> Size:
+        return 2 * self.right.shape[-2] * self.tile.arithmetic.group * product(self.store.view.shape)
+
 
 class GemmIndexer:
     """Where a product's rows are read and its results written."""
 
-    def __init__(self, kernel: Gemm, emitter: Emitter) -> None:
+    def __init__(self, kernel: Gemm, emitter: CpuEmitter) -> None:
         self.kernel, self.emitter = kernel, emitter
         left, rank = kernel.left, len(kernel.right.shape) - 3
         self.batch, self.row_shape = left.shape[:rank], left.shape[rank:-1]
@@ -103,8 +88,8 @@ class GemmIndexer:
         with ExitStack() as loops:
             reaches, number = [], 0
             for slide, result in zip(slides, place[len(self.row_strides) :], strict=True):
-                tap = loops.enter_context(emitter.f.loop(0, slide.taps))
-                reaches.append(slide.reach(emitter, result, tap))
+                tap = loops.enter_context(emitter.builder.loop(0, slide.taps))
+                reaches.append(tap_offset(emitter, slide, result, tap))
                 number = tap + number * slide.taps
             outside = emitter.pointer(self.kernel.padding) if self.kernel.padding else corner
             use(number, window_pointer(emitter, corner, reaches, outside))
@@ -119,14 +104,20 @@ class GemmIndexer:
         """Pass `height` rows of results, `span` apart, through the epilogue."""
 
         def copy(width: Any) -> None:
-            with self.emitter.f.loop(0, height) as offset:
+            with self.emitter.builder.loop(0, height) as offset:
                 self.writer(item, row + offset).copy(results + offset * span, chunk * span, width, unroll=2)
 
         each_width(self.emitter, chunk, span, self.store.view.shape[-1], copy)
 
 
-def emit_gemm(kernel: Gemm, emitter: Emitter) -> None:
-    f, tile, right, plan, sides = emitter.f, kernel.tile, kernel.right, kernel.blocking, GemmIndexer(kernel, emitter)
+def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
+    builder, tile, right, plan, sides = (
+        emitter.builder,
+        kernel.tile,
+        kernel.right,
+        kernel.blocking,
+        GemmIndexer(kernel, emitter),
+    )
     rows, taps, panels, columns = sides.rows, sides.taps, right.shape[-3], kernel.store.view.shape[-1]
     most, span, group = plan.block * tile.rows, plan.chunk * tile.width, tile.arithmetic.group
     blocks, chunks, depth = ceil_divide(rows, most), ceil_divide(panels, plan.chunk), kernel.left.shape[-1] // group
@@ -135,7 +126,7 @@ def emit_gemm(kernel: Gemm, emitter: Emitter) -> None:
 
     table = emitter.scratch(INT64, most * taps)
     results = emitter.scratch(tile.arithmetic.sums, (tile.rows if is_whole else most) * span)
-    split, listed = RowSplit(emitter, emitter.size(rows), tile), f.variable(-1)
+    split, listed = RowSplit(emitter, emitter.size(rows), tile), builder.variable(-1)
     panel_tiles = _PanelTiles(emitter, tile, split, columns, plan.chunk, plan.taps * (plan.steps or depth))
     height = min(rows, most) if isinstance(rows, int) else most
     work = right.shape[-2] * (tile.arithmetic.block or 1) // 2 + formula_cost(kernel.store.epilogue)
@@ -145,34 +136,34 @@ def emit_gemm(kernel: Gemm, emitter: Emitter) -> None:
         position = emitter.unflatten(item, sides.batch)
         first, end = (n * split.count // emitter.size(blocks) for n in (block, block + 1))
         top, first_panel = split.start(first), chunk * plan.chunk
-        with f.when(listed.value.differs(key := item * emitter.size(blocks) + block)):
+        with builder.when(listed.value.differs(key := item * emitter.size(blocks) + block)):
             listed.value = key
-            with f.loop(top, split.start(end)) as row:
+            with builder.loop(top, split.start(end)) as row:
                 sides.each_tap(position, row, lambda tap, address: (table + (tap * most + row - top)).store(address))
 
         even = isinstance(panels, int) and panels % plan.chunk == 0
-        count = plan.chunk if even else f.least(plan.chunk, emitter.size(panels) - first_panel)
-        last_piece = f.greatest(emitter.size(product(pieces)), 1) - 1
-        with f.loop(0, last_piece + 1) as piece:
+        count = plan.chunk if even else builder.least(plan.chunk, emitter.size(panels) - first_panel)
+        last_piece = builder.greatest(emitter.size(product(pieces)), 1) - 1
+        with builder.loop(0, last_piece + 1) as piece:
             tap, step = (0, piece) if taps == 1 else emitter.unflatten(piece, pieces)
             tap, step = tap * plan.taps, step * (plan.steps or 0)
-            tap_count = plan.taps if taps % plan.taps == 0 else f.least(plan.taps, taps - tap)
-            steps = f.least(plan.steps, emitter.size(depth) - step) if plan.steps else emitter.size(depth)
+            tap_count = plan.taps if taps % plan.taps == 0 else builder.least(plan.taps, taps - tap)
+            steps = builder.least(plan.steps, emitter.size(depth) - step) if plan.steps else emitter.size(depth)
             start, stride = (
                 emitter.at(right, [*position, first_panel, tap * emitter.size(depth) + step]),
                 emitter.size(right.strides[-3]),
             )
             length = tap_count * steps * emitter.size(right.shape[-1])
             panel_tiles.prepare(start, stride, count, tap_count * steps)
-            with f.loop(first, end) as number:
+            with builder.loop(first, end) as number:
                 row, tall = split.start(number), split.height(number)
                 sums = results if is_whole else results + (row - top) * span
-                with f.loop(0, count) as index:
+                with builder.loop(0, count) as index:
                     # While these panels are used the next ones are fetched, each tile asking for its part of them.
                     following = start + (index + plan.chunk) * stride if is_whole else start + length
                     turn = (number, split.count) if is_whole and plan.keeps_panels else (number - first, end - first)
                     if is_whole and not (isinstance(rows, int) and rows <= tile.rows):
-                        with f.loop(0, tall) as offset:
+                        with builder.loop(0, tall) as offset:
                             sides.writer(item, row + offset).fetch((first_panel + index) * tile.width, tile.width)
                     for tiles, panel, parts in panel_tiles.choices(start, stride, index):
                         size, taken = length * right.dtype.itemsize, tap_count * steps * parts
@@ -190,7 +181,7 @@ def emit_gemm(kernel: Gemm, emitter: Emitter) -> None:
                             panel_step=emitter.size(right.strides[-2]) if tile.panel_step is None else 0,
                             ahead=tiles.fetch_share(following, size, taken, *turn),
                         )
-                with f.when(f.value(piece).equals(last_piece)):
+                with builder.when(builder.value(piece).equals(last_piece)):
                     sides.finish(item, row, tall, sums, chunk, span)
 
 
@@ -198,7 +189,7 @@ class _PanelTiles:
     """Narrowed panels are widened in registers for a few rows, and once into scratch memory for more."""
 
     def __init__(
-        self, emitter: Emitter, tile: MicroTile, split: RowSplit, columns: Size, chunk: int, steps: Size
+        self, emitter: CpuEmitter, tile: MicroTile, split: RowSplit, columns: Size, chunk: int, steps: Size
     ) -> None:
         self.emitter, self.tile = emitter, tile
         self.widens: Any = tile.arithmetic.is_narrowed and split.count > (1 if tile.arithmetic.block else 2)
@@ -211,33 +202,19 @@ class _PanelTiles:
             self.panels = emitter.scratch(FLOAT32, chunk * self.size)
 
     def prepare(self, start: Pointer, stride: Any, count: Any, steps: Any) -> None:
-        f = self.emitter.f
+        builder = self.emitter.builder
         if self.widens is not False:
-            with f.when(self.widens), f.loop(0, count) as index:
-                f.call_address(
+            with builder.when(self.widens), builder.loop(0, count) as index:
+                builder.call_address(
                     self.widen, start + index * stride, steps, self.panels + index * self.emitter.size(self.size)
                 )
 
     def choices(self, start: Pointer, stride: Any, index: Any) -> Iterator[tuple[MicroKernelTable, Pointer, int]]:
         """Tiles, their panel and their steps to one stored step. What is built for each runs only if it applies."""
-        f = self.emitter.f
+        builder = self.emitter.builder
         if self.widens is not True:
-            with f.when(self.widens is False or ~self.widens):
+            with builder.when(self.widens is False or ~self.widens):
                 yield self.direct, start + index * stride, 1
         if self.widens is not False:
-            with f.when(self.widens):
+            with builder.when(self.widens):
                 yield self.wide, self.panels + index * self.emitter.size(self.size), self.tile.arithmetic.group
-
-
-def each_width(emitter: Emitter, chunk: Any, span: int, columns: Size, finish: Any) -> None:
-    """Call `finish(width)` for this chunk of columns, with the width as a constant wherever it can be."""
-    f = emitter.f
-    if not isinstance(columns, int):
-        finish(f.least(span, emitter.size(columns) - chunk * span))
-    elif columns <= span or columns % span == 0:
-        finish(min(span, columns))
-    else:
-        with f.when(chunk < columns // span):
-            finish(span)
-        with f.when(chunk >= columns // span):
-            finish(columns % span)

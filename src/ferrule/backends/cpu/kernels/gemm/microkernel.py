@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
-from ferrule.backends.cpu.emitter import CACHE_LINE, Emitter
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
+from ferrule.codegen.formulas import CACHE_LINE
 from ferrule.codegen.scalar import memory_type
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, example
-from ferrule.ir.types import FLOAT32, INT64
-from ferrule.llvm.builder import UINT8, Builder, Index, Pointer, Value
+from ferrule.ir.types import FLOAT32, INT64, UINT8
+from ferrule.llvm.builder import Builder, Index, Pointer, Value
 from ferrule.llvm.target import Target
 
 UNROLL = 4
@@ -41,6 +42,8 @@ class MicroTile:
     fetches: int = 0
     # Panels are padded with zeros to a multiple of this many steps.
     step_multiple: int = 1
+    # Whether it runs in the matrix registers of AMX, and not in vector registers.
+    is_amx: bool = False
 
     @property
     def width(self) -> int:
@@ -87,7 +90,7 @@ def choose_tile(target: Target, arithmetic: GemmTypes, columns: Size, most_vecto
 
 def _row_readers(tile: MicroTile, rows: list[Pointer], count: int) -> Iterator[Callable[[Any], Iterable[Value]]]:
     """For each of `count` steps, a function from an offset within the step to the rows' factors."""
-    arithmetic, target = tile.arithmetic, rows[0].f.target
+    arithmetic, target = tile.arithmetic, rows[0].builder.target
     together = min(count, 2 if arithmetic.pairs_rows else tile.lanes)
     is_dense = tile.row_step == arithmetic.group and not arithmetic.block
     if not arithmetic.pairs_rows and not (target.multiplies_by_lane and is_dense and together > 1):
@@ -100,7 +103,7 @@ def _row_readers(tile: MicroTile, rows: list[Pointer], count: int) -> Iterator[C
         for lane in range(together):
             if arithmetic.pairs_rows:  # An odd last row is paired with itself.
                 pairs = zip(steps[::2], [*steps[1::2], steps[-1]], strict=False)
-                factors = [a.f.vector([a.lane(lane), b.lane(lane)]) for a, b in pairs]
+                factors = [a.builder.vector([a.lane(lane), b.lane(lane)]) for a, b in pairs]
             else:
                 factors = [step.pick([lane] * tile.lanes) for step in steps]
             yield partial(lambda known, _: known, factors)
@@ -113,15 +116,15 @@ def _read_rows(tile: MicroTile, places: list[Pointer], offset: Any) -> Iterator[
 @cache
 def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
     """The first `tile.vectors` of a panel that is `width` wide. `MicroKernelTable.multiply` describes the arguments."""
-    f, arithmetic = Builder(target, 12), tile.arithmetic
-    table, depth, first, results, stride, adds, taps, pitch, skip, given_step, first_ahead, pace = f.arguments
+    builder, arithmetic = Builder(target, 12), tile.arithmetic
+    table, depth, first, results, stride, adds, taps, pitch, skip, given_step, first_ahead, pace = builder.arguments
     step, unroll = tile.panel_step or given_step, 1 if arithmetic.block else UNROLL
     copies = min(ceil_divide(SUMS_IN_FLIGHT, tile.rows * tile.vectors), UNROLL)
-    zero = f.constant(0, arithmetic.sums, tile.lanes)
+    zero = builder.constant(0, arithmetic.sums, tile.lanes)
     # A register of sums is part of one row, or two columns of two rows.
     tall, wide = (ceil_divide(tile.rows, 2), 2 * tile.vectors) if arithmetic.pairs_rows else (tile.rows, tile.vectors)
-    sums = [[[f.variable(zero) for _ in range(wide)] for _ in range(tall)] for _ in range(copies)]
-    panel, ahead, turns = f.variable(first), f.variable(first_ahead), itertools.cycle(sums)
+    sums = [[[builder.variable(zero) for _ in range(wide)] for _ in range(tall)] for _ in range(copies)]
+    panel, ahead, turns = builder.variable(first), builder.variable(first_ahead), itertools.cycle(sums)
 
     def accumulate(factors: Callable[[Any], Iterable[Value]], offset: Any, columns: list[Value]) -> None:
         for value, totals in zip(factors(offset), next(turns), strict=True):
@@ -129,26 +132,26 @@ def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
                 total.value = arithmetic.multiply_add(value, column, total.value)
 
     def take_steps(rows: list[Pointer], start: Any, count: int, fetches: int) -> None:
-        columns = f.pointer(panel.value, memory_type(arithmetic.panels))
+        columns = builder.pointer(panel.value, memory_type(arithmetic.panels))
         readers = _row_readers(tile, [row + start * tile.row_step for row in rows], count)
         for index, factors in enumerate(readers):
             for _ in range(index, fetches, count):
-                f.pointer(ahead.value, UINT8).prefetch(locality=2)
+                builder.pointer(ahead.value, UINT8).prefetch(locality=2)
                 ahead.value += pace
             arithmetic.read_step(columns + index * step, width, tile.lanes, tile.vectors, partial(accumulate, factors))
         panel.value = (columns + count * step).address()
 
-    with f.loop(0, taps) as tap:
-        entries = f.pointer(table, INT64) + tap * pitch
-        rows = [f.pointer(entries[row], memory_type(arithmetic.rows)) + skip for row in range(tile.rows)]
+    with builder.loop(0, taps) as tap:
+        entries = builder.pointer(table, INT64) + tap * pitch
+        rows = [builder.pointer(entries[row], memory_type(arithmetic.rows)) + skip for row in range(tile.rows)]
         streams = tile.rows <= 2 and tile.panel_step is not None
-        with f.loop(0, whole := depth & -unroll, unroll) as start:
+        with builder.loop(0, whole := depth & -unroll, unroll) as start:
             if streams:
                 for line in range(0, unroll * (tile.panel_step or 0) * arithmetic.panels.itemsize, CACHE_LINE):
-                    (f.pointer(panel.value, UINT8) + (STREAM_DISTANCE + line)).prefetch()
+                    (builder.pointer(panel.value, UINT8) + (STREAM_DISTANCE + line)).prefetch()
             take_steps(rows, start, unroll, 0 if streams else tile.fetches)
         if unroll > 1:
-            with f.loop(whole, depth) as start:
+            with builder.loop(whole, depth) as start:
                 take_steps(rows, start, 1, 0)
 
     for copy, row, j in itertools.product(sums[1:], range(tall), range(wide)):
@@ -157,45 +160,48 @@ def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
     for row, j in itertools.product(range(tile.rows), range(tile.vectors)):
         if arithmetic.pairs_rows:
             left, right = (total.value for total in sums[0][row // 2][2 * j : 2 * j + 2])
-            total = f.variable(left.pick([2 * (row % 2) + lane for lane in (0, 1, 4, 5)], right))
+            total = builder.variable(left.pick([2 * (row % 2) + lane for lane in (0, 1, 4, 5)], right))
         else:
             total = sums[0][row][j]
-        places[total] = f.pointer(results, arithmetic.sums) + row * stride + j * tile.lanes
-    with f.when(adds.differs(0)):
+        places[total] = builder.pointer(results, arithmetic.sums) + row * stride + j * tile.lanes
+    with builder.when(adds.differs(0)):
         for total, place in places.items():
             total.value += place.load(tile.lanes)
     for total, place in places.items():
         place.store(total.value)
-    return f.text()
+    return builder.text()
 
 
 @cache
 def widening_function(tile: MicroTile, target: Target) -> str:
     """`main(panel, steps, destination)` writes out part of a narrowed panel in float32."""
-    f, arithmetic = Builder(target, 3), tile.arithmetic
-    panel, destination = f.pointer(f.arguments[0], memory_type(arithmetic.panels)), f.pointer(f.arguments[2], FLOAT32)
-    with f.loop(0, f.arguments[1]) as step:
+    builder, arithmetic = Builder(target, 3), tile.arithmetic
+    panel, destination = (
+        builder.pointer(builder.arguments[0], memory_type(arithmetic.panels)),
+        builder.pointer(builder.arguments[2], FLOAT32),
+    )
+    with builder.loop(0, builder.arguments[1]) as step:
 
         def write(offset: Any, columns: list[Value]) -> None:
             for j, column in enumerate(columns):
                 (destination + (step * arithmetic.group + offset) * tile.width)[j * tile.lanes] = column
 
         arithmetic.read_step(panel + step * tile.panel_step, tile.width, tile.lanes, tile.vectors, write)
-    return f.text()
+    return builder.text()
 
 
 class RowSplit:
     """Rows cut into tiles of nearly equal height, so that no tile is left with one or two."""
 
-    def __init__(self, emitter: Emitter, rows: Any, tile: MicroTile) -> None:
-        self.f = emitter.f
+    def __init__(self, emitter: CpuEmitter, rows: Any, tile: MicroTile) -> None:
+        self.builder = emitter.builder
         self.count = (rows + (tile.rows - 1)) // tile.rows
         self.short, self.taller = rows // self.count, rows % self.count
         fixed = isinstance(rows, int)
         self.heights = {self.short, self.short + (self.taller > 0)} if fixed else set(range(1, tile.rows + 1))
 
     def start(self, number: Any) -> Any:
-        return number * self.short + (0 if _is_zero(self.taller) else self.f.least(number, self.taller))
+        return number * self.short + (0 if _is_zero(self.taller) else self.builder.least(number, self.taller))
 
     def height(self, number: Any) -> Any:
         if _is_zero(self.taller):
@@ -211,7 +217,7 @@ def _is_zero(index: Index) -> bool:
 class MicroKernelTable:
     """The tile functions that one kernel calls: each height that it meets, at full width and at the last panel's."""
 
-    def __init__(self, emitter: Emitter, tile: MicroTile, heights: set[int], columns: Size | None = None) -> None:
+    def __init__(self, emitter: CpuEmitter, tile: MicroTile, heights: set[int], columns: Size | None = None) -> None:
         self.emitter, self.tile = emitter, tile
         last = ceil_divide(columns % tile.width, tile.lanes) if isinstance(columns, int) else 0
         self.narrow_from = columns // tile.width if isinstance(columns, int) and last not in (0, tile.vectors) else None
@@ -247,15 +253,15 @@ class MicroKernelTable:
         `taps` is a count and a pitch: `rows[tap * pitch + row]` points, `skip` elements early, to `depth` steps. The
         panel runs on through all taps. `ahead` is memory to fetch meanwhile, and the bytes from one fetch to the next.
         """
-        f, entry = self.emitter.f, height - 1
+        builder, entry = self.emitter.builder, height - 1
         if self.narrow_from is not None:
-            entry = entry + f.select(f.value(number) >= self.narrow_from, self.tile.rows, 0)
+            entry = entry + builder.select(builder.value(number) >= self.narrow_from, self.tile.rows, 0)
         rest = (adds, *taps, skip, panel_step, *(ahead or (panel, 0)))
-        f.call_address(self.table[entry], rows, depth, panel, results, stride, *rest)
+        builder.call_address(self.table[entry], rows, depth, panel, results, stride, *rest)
 
     def fetch_share(self, start: Pointer, size: Any, steps: Any, turn: Any, turns: Any) -> tuple[Pointer, Index]:
         """The `ahead` of one of `turns` tiles that take `steps` steps each, and together fetch `size` bytes."""
-        f = self.emitter.f
-        fetches = f.greatest(steps // UNROLL * self.tile.fetches, 1)
-        pace = f.least((size + fetches * turns - 1) // (fetches * turns), CACHE_LINE)
+        builder = self.emitter.builder
+        fetches = builder.greatest(steps // UNROLL * self.tile.fetches, 1)
+        pace = builder.least((size + fetches * turns - 1) // (fetches * turns), CACHE_LINE)
         return start.of(UINT8) + turn * pace * fetches, pace

@@ -6,16 +6,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from ferrule.codegen import scalar
 from ferrule.ir import DType, Size
-from ferrule.ir.types import BFLOAT16, FLOAT32, INT32, INT64
-from ferrule.llvm.builder import UINT8, Pointer, Value
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8, UINT16
+from ferrule.llvm.builder import Pointer, Value
 from ferrule.llvm.target import Target
-
-INT8: DType = np.dtype(np.int8)
-INT16: DType = np.dtype(np.int16)
 
 UseOfColumns = Callable[[Any, list[Value]], None]
 
@@ -63,7 +58,7 @@ class GemmTypes:
 
     def load_row(self, place: Pointer, lanes: int) -> Value:
         """32 bits of a row, or one wider number, in every lane."""
-        return place.f.spread(self.load_steps(place, 1), lanes)
+        return place.builder.spread(self.load_steps(place, 1), lanes)
 
     def load_steps(self, place: Pointer, count: int) -> Value:
         """Neighbouring steps of a row, one in each lane."""
@@ -73,7 +68,7 @@ class GemmTypes:
 
     def read_step(self, panel: Pointer, width: int, lanes: int, vectors: int, use: UseOfColumns) -> None:
         """Call `use(offset along the rows, vectors of columns)` for each part of the step at `panel`."""
-        f, starts = panel.f, range(0, vectors * lanes, lanes)
+        builder, starts = panel.builder, range(0, vectors * lanes, lanes)
         if self.pairs_rows:
             return use(0, [self._load(panel + start * self.group, 2) for start in range(0, vectors * lanes, 2)])
         if not self.block:
@@ -82,11 +77,11 @@ class GemmTypes:
         zeros = [(panel + (4 * width + start)).load(lanes).to(INT32).to(FLOAT32) for start in starts]
         offsets = [-(zero * scale) for zero, scale in zip(zeros, scales, strict=True)]
         count = 32 // self.bits
-        with f.loop(0, self.block // count) as number:
+        with builder.loop(0, self.block // count) as number:
             words = [((panel + 5 * width).of(INT32) + (number * width + start)).load(lanes) for start in starts]
             for index in range(count):
                 codes = [(word >> index * self.bits & (1 << self.bits) - 1).to(FLOAT32) for word in words]
-                use(number * count + index, list(map(f.multiply_add, codes, scales, offsets)))
+                use(number * count + index, list(map(builder.multiply_add, codes, scales, offsets)))
 
     def _load(self, place: Pointer, lanes: int) -> Value:
         value = place.load(lanes * self.group)
@@ -95,25 +90,27 @@ class GemmTypes:
         return (value.to(INT16) if self.rows == INT16 else value).view(INT32)
 
     def multiply_add(self, row: Value, panel: Value, total: Value) -> Value:
-        f, target = row.f, row.f.target
+        builder, target = row.builder, row.builder.target
         if self.rows == self.sums:
-            return f.multiply_add(row, panel, total)
+            return builder.multiply_add(row, panel, total)
         result, bits = (self.sums, total.lanes), 32 * total.lanes
         if self.group == 1:  # LLVM joins this and the sum into `smlal`.
-            return total + f.call("llvm.aarch64.neon.smull.v4i32", result, panel.to(INT16), row)
+            return total + builder.call("llvm.aarch64.neon.smull.v4i32", result, panel.to(INT16), row)
         a, b = row.view(self.rows), panel.view(INT8 if self.rows == UINT8 else self.rows)
         if target.is_arm and not target.emulated:
             # The dot products can take their last operand from a lane, so that is the row.
-            return f.call(f"llvm.aarch64.neon.{_NEON[self]}", result, total, *((a, b) if self.pairs_rows else (b, a)))
+            return builder.call(
+                f"llvm.aarch64.neon.{_NEON[self]}", result, total, *((a, b) if self.pairs_rows else (b, a))
+            )
         if target.is_x86 and not target.emulated:
             if self.rows == UINT8:
-                return f.call(f"llvm.x86.avx512.vpdpbusd.{bits}", result, total, a, b)
+                return builder.call(f"llvm.x86.avx512.vpdpbusd.{bits}", result, total, a, b)
             if self.rows == BFLOAT16:
-                return f.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", result, total, a, b)
+                return builder.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", result, total, a, b)
             name = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}[bits]
-            return total + f.call(f"llvm.x86.{name}", result, a, b)
+            return total + builder.call(f"llvm.x86.{name}", result, a, b)
         if self.rows == BFLOAT16:
-            a, b = (scalar.from_memory(x.view(scalar.UINT16), BFLOAT16) for x in (row, panel))
+            a, b = (scalar.from_memory(x.view(UINT16), BFLOAT16) for x in (row, panel))
         products = a.to(self.sums) * b.to(self.sums)
         for first in range(self.group):
             total = total + products.pick(range(first, products.lanes, self.group))

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter
-from ferrule.backends.cpu.kernels.pointwise.elementwise import in_memory_order
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.pointwise.layout_copy import MAX_SHUFFLES, MAX_VECTORS, Place, ShuffleNetwork
+from ferrule.codegen.loops import in_memory_order
 from ferrule.ir.sizes import ceil_divide, example, fixed
 from ferrule.lower.steps import Kernel, Plan, Pointwise, Step, Store
 from ferrule.lower.views import View
@@ -24,6 +24,8 @@ MAX_PARTS = 16
 @dataclass(frozen=True)
 class ConcatKernel(Kernel):
     """Each row of the store is the same row of every part, in turn. All are matrices with contiguous rows."""
+
+    label = "ConcatKernel"
 
     parts: tuple[View, ...]
 
@@ -75,7 +77,7 @@ def interleave(plan: Plan) -> Plan:
     return replace(plan, steps=steps)
 
 
-def emit_concat(kernel: ConcatKernel, emitter: Emitter) -> None:
+def emit_concat(kernel: ConcatKernel, emitter: CpuEmitter) -> None:
     view, parts = kernel.store.view, kernel.parts
     rows, width, lanes = view.shape[0], fixed(view.shape[1]), emitter.target.vector_bytes // view.dtype.itemsize
     starts = [0, *itertools.accumulate(fixed(part.shape[1]) for part in parts)]
@@ -107,5 +109,7 @@ def emit_concat(kernel: ConcatKernel, emitter: Emitter) -> None:
     with emitter.each_unit((ceil_divide(rows, block),), 4 * ceil_divide(block * width, lanes)) as (unit,):
         first, move = unit * block, shuffle_rows if heights else copy_row
         emitter.each_vector(
-            emitter.f.least(block, emitter.size(rows) - first), height, lambda row, count: move(first + row, count)
+            emitter.builder.least(block, emitter.size(rows) - first),
+            height,
+            lambda row, count: move(first + row, count),
         )

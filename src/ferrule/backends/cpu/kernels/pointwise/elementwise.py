@@ -7,28 +7,21 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost, regroup
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.pointwise.layout_copy import CopyBlock, choose_copy_block
+from ferrule.codegen.formulas import EpilogueWriter, formula_cost
+from ferrule.codegen.loops import CHUNK, in_memory_order
 from ferrule.ir import Shape
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.ir.types import SHORT_FLOATS
-from ferrule.lower.steps import Pointwise, Store
+from ferrule.lower.steps import Pointwise
 from ferrule.lower.views import inverse, memory_order, permuted
 
-# Elements in a unit of work.
-CHUNK = 2048
 # Rows in a unit when a row is read across the grain, so that each cache line is used up while it is near.
 TRANSPOSE_BLOCK = 64
 
 
-def in_memory_order(store: Store) -> Store:
-    """With the fewest axes, the fastest of the destination last."""
-    view = store.view
-    order = sorted(memory_order(view.shape, view.strides), key=lambda axis: view.shape[axis] != 1)
-    return regroup([len(order)], Store(store.epilogue.transposed(order), view.transposed(order)))[1]
-
-
-def emit_pointwise(kernel: Pointwise, emitter: Emitter) -> None:
+def emit_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
     store = in_memory_order(kernel.store)
     shape, source = store.view.shape, store.copied
     if source is not None and (patch := choose_copy_block(source, store.view, emitter.target.vector_bytes)):
@@ -41,14 +34,14 @@ def emit_pointwise(kernel: Pointwise, emitter: Emitter) -> None:
         count,
     ):
         if source is not None and source.dtype in SHORT_FLOATS:  # Widening them would change the bits of a NaN.
-            with emitter.f.loop(start, start + count) as column:
+            with emitter.builder.loop(start, start + count) as column:
                 emitter.at(store.view, [*position, column]).store(emitter.at(source, [*position, column]).load())
         else:
             writer = EpilogueWriter(emitter, store, position)
             emitter.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
 
 
-def _emit_copy(patch: CopyBlock, emitter: Emitter) -> None:
+def _emit_copy(patch: CopyBlock, emitter: CpuEmitter) -> None:
     source, short = patch.source, patch.short
     # The source is read from end to end, since only loads are waited for.
     outer = [axis for axis in memory_order(source.shape, source.strides) if axis not in patch.axes]
@@ -65,13 +58,13 @@ def _emit_copy(patch: CopyBlock, emitter: Emitter) -> None:
 
 @contextmanager
 def _each_run(
-    emitter: Emitter, shape: Shape, span: int, chunk: int, lanes: int, cost: int
+    emitter: CpuEmitter, shape: Shape, span: int, chunk: int, lanes: int, cost: int
 ) -> Iterator[tuple[list[Any], Any, Any]]:
     """Loop over runs of at most `span` along the last axis, about `chunk` elements to a unit.
 
     Yields the position on the other axes, and the run's start and length. `cost` is for `lanes` elements.
     """
-    f, (*outer, width) = emitter.f, shape
+    builder, (*outer, width) = emitter.builder, shape
     if isinstance(width, int) and width <= span:
         span = width
     height = max(chunk // min(span, max(example(width), 1)), 1) if outer else 1
@@ -80,6 +73,10 @@ def _each_run(
     with emitter.each_unit(grid, work) as (*position, block, piece):
         first, start = block * height, piece * span
         rows = emitter.size(outer[-1]) if outer else 1
-        with f.loop(first, f.least(first + height, rows)) as row:
+        with builder.loop(first, builder.least(first + height, rows)) as row:
             even = isinstance(width, int) and width % span == 0
-            yield [*position, row] if outer else [], start, span if even else f.least(span, emitter.size(width) - start)
+            yield (
+                [*position, row] if outer else [],
+                start,
+                span if even else builder.least(span, emitter.size(width) - start),
+            )

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter
+from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.ir import Shape, Size
 from ferrule.ir.sizes import example, product
 from ferrule.llvm.builder import Pointer, Value
@@ -87,7 +87,7 @@ class CopyBlock:
             dict(zip(self._places(self.destination), self._places(self.source), strict=True)), self.lanes
         )
 
-    def emit(self, emitter: Emitter, position: Sequence[Any]) -> None:
+    def emit(self, emitter: CpuEmitter, position: Sequence[Any]) -> None:
         def places_in(view: View) -> Callable[[Place], Pointer]:
             open_strides = tuple(view.strides[axis] for axis in self.axes if not isinstance(view.strides[axis], int))
             start = emitter.at(view, position)
@@ -117,7 +117,7 @@ def _shuffled(vectors: Sequence[Value], origins: Sequence[tuple[int, int]]) -> V
 
     def widened(vector: Value) -> Value:
         if vector.lanes in (1, width):
-            return vector.f.spread(vector, width)
+            return vector.builder.spread(vector, width)
         return vector.pick([lane if lane < vector.lanes else None for lane in range(width)])
 
     # Each part is a vector, and the lane in which it holds each element of the result that it has.

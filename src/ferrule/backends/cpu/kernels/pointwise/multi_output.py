@@ -6,8 +6,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost
-from ferrule.backends.cpu.kernels.pointwise.elementwise import CHUNK
+from ferrule.backends.cpu.emitter import CpuEmitter
+from ferrule.codegen.formulas import EpilogueWriter, formula_cost
+from ferrule.codegen.loops import CHUNK
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.llvm.builder import Index
 from ferrule.lower.formula import ErrorSite, Load
@@ -22,10 +23,12 @@ CHEAP = 40
 class MultiOutputPointwise(Kernel):
     """Stores of one axis. Those in `earlier` come first, and a later one may read the element that they just wrote."""
 
+    label = "MultiOutputPointwise"
+
     earlier: tuple[Store, ...]
 
 
-def emit_multi_output(kernel: MultiOutputPointwise, emitter: Emitter) -> None:
+def emit_multi_output(kernel: MultiOutputPointwise, emitter: CpuEmitter) -> None:
     stores, (count,) = (*kernel.earlier, kernel.store), kernel.store.view.shape
     lanes = emitter.lanes_for(*(store.epilogue for store in stores))
     cost = sum(formula_cost(store.epilogue) for store in stores) * (CHUNK // lanes)
@@ -36,7 +39,7 @@ def emit_multi_output(kernel: MultiOutputPointwise, emitter: Emitter) -> None:
             for writer in writers:
                 writer.write(start + column, width)
 
-        emitter.each_vector(emitter.f.least(CHUNK, emitter.size(count) - start), lanes, write)
+        emitter.each_vector(emitter.builder.least(CHUNK, emitter.size(count) - start), lanes, write)
 
 
 def _flat(step: Step) -> Store | None:

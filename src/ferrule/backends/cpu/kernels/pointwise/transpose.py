@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, formula_cost
-from ferrule.backends.cpu.kernels.pointwise.elementwise import emit_pointwise, in_memory_order
+from ferrule.backends.cpu.emitter import CpuEmitter
+from ferrule.backends.cpu.kernels.pointwise.elementwise import emit_pointwise
 from ferrule.backends.cpu.kernels.pointwise.layout_copy import choose_copy_block
+from ferrule.codegen.formulas import EpilogueWriter, formula_cost
+from ferrule.codegen.loops import in_memory_order
 from ferrule.ir.sizes import ceil_divide, example
 from ferrule.llvm.builder import Value
 from ferrule.lower.formula import EpilogueInput, Formula, Load
@@ -17,7 +19,7 @@ from ferrule.lower.views import Address, View
 SPAN = 128
 
 
-def emit_any_pointwise(kernel: Pointwise, emitter: Emitter) -> None:
+def emit_any_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
     store = in_memory_order(kernel.store)
     shape, copied = store.view.shape, store.copied
     if copied is not None and choose_copy_block(copied, store.view, emitter.target.vector_bytes):
@@ -40,9 +42,9 @@ def _transposed(rows: list[Value]) -> list[Value]:
     return rows
 
 
-def _emit_transposing(store: Store, load: Load, axis: int, emitter: Emitter) -> None:
+def _emit_transposing(store: Store, load: Load, axis: int, emitter: CpuEmitter) -> None:
     assert isinstance(load.source, Address)
-    f, shape, lanes = emitter.f, store.view.shape, emitter.target.lanes(load.dtype.itemsize)
+    builder, shape, lanes = emitter.builder, store.view.shape, emitter.target.lanes(load.dtype.itemsize)
     order = [*(other for other in range(len(shape) - 1) if other != axis), axis, len(shape) - 1]
     epilogue = store.epilogue.replacing(load, Formula(shape, (EpilogueInput(load.dtype),)))
     store = Store(epilogue.transposed(order), store.view.transposed(order))
@@ -53,19 +55,21 @@ def _emit_transposing(store: Store, load: Load, axis: int, emitter: Emitter) -> 
     grid = (*outer, ceil_divide(columns, span), ceil_divide(rows, lanes))
     with emitter.each_unit(grid, span * (5 + formula_cost(epilogue))) as (*position, piece, band):
         top, left = band * lanes, piece * span
-        height = f.least(lanes, emitter.size(rows) - top)
+        height = builder.least(lanes, emitter.size(rows) - top)
         width = (
-            span if isinstance(columns, int) and columns % span == 0 else f.least(span, emitter.size(columns) - left)
+            span
+            if isinstance(columns, int) and columns % span == 0
+            else builder.least(span, emitter.size(columns) - left)
         )
 
         def read(row: Any, column: Any, count: int) -> Value:
             return emitter.at(source, [*position, top + row, left + column]).load(count)
 
-        whole = f.select(f.value(height).equals(lanes), width // lanes * lanes, 0)
-        with f.loop(0, whole, lanes) as start:
+        whole = builder.select(builder.value(height).equals(lanes), width // lanes * lanes, 0)
+        with builder.loop(0, whole, lanes) as start:
             for row, vector in enumerate(_transposed([read(0, start + lane, lanes) for lane in range(lanes)])):
                 turned[start + row * SPAN] = vector
-        with f.loop(whole, width) as column, f.loop(0, height) as row:
+        with builder.loop(whole, width) as column, builder.loop(0, height) as row:
             turned[row * SPAN + column] = read(row, column, 1)
-        with f.loop(0, height) as row:
+        with builder.loop(0, height) as row:
             EpilogueWriter(emitter, store, [*position, top + row]).copy(turned + row * SPAN, left, width)

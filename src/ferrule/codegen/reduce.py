@@ -4,43 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.cpu.emitter import Emitter, EpilogueWriter, RowEvaluator, formula_cost, regroup
-from ferrule.backends.cpu.kernels.gemm.driver import each_width
 from ferrule.codegen import scalar
+from ferrule.codegen.emitter import Emitter
+from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator, formula_cost
+from ferrule.codegen.loops import each_width, regroup
 from ferrule.ir import DType
 from ferrule.ir.sizes import ceil_divide, product
 from ferrule.llvm import maths
 from ferrule.llvm.builder import Value
-from ferrule.lower.formula import Formula
-from ferrule.lower.steps import Kernel
+from ferrule.lower.kernels import Reduction, RowNormalize
+from ferrule.lower.reductions import PARALLEL_SUMS
 from ferrule.lower.views import coalesced
 from ferrule.ops.reduction import neutral
 
-# Vectors summed side by side, to hide the latency of an addition.
-PARALLEL_SUMS = 4
 # Terms in a partial sum. Rounding error then grows with the number of blocks, not of elements.
 BLOCK = 256
-
-
-@dataclass(frozen=True)
-class Reduction(Kernel):
-    """`source` has the store's axes, then those that are reduced. Lanes run along whichever kind is `innermost`."""
-
-    source: Formula
-    combine: str
-    reduced_innermost: bool
-
-
-@dataclass(frozen=True)
-class RowNormalize(Kernel):
-    """Softmax ("softmax"), layer norm ("center") or RMS norm ("scale") along the last axis."""
-
-    source: Formula
-    kind: str
-    epsilon: float = 0.0
 
 
 def across_lanes(combine: str, value: Value) -> Value:
@@ -55,17 +35,17 @@ def across_lanes(combine: str, value: Value) -> Value:
 
 def fold_row(emitter: Emitter, combine: str, dtype: DType, count: Any, term: Callable[[Any, int], Value]) -> Value:
     """Combine `term(start, width)` over a row."""
-    f, lanes = emitter.f, emitter.target.lanes(dtype.itemsize)
-    nothing, step = f.constant(neutral(combine, dtype), dtype, lanes), lanes * PARALLEL_SUMS
+    builder, lanes = emitter.builder, emitter.target.lanes(dtype.itemsize)
+    nothing, step = builder.constant(neutral(combine, dtype), dtype, lanes), lanes * PARALLEL_SUMS
     total, rest, whole = (
-        f.variable(nothing),
-        f.variable(f.constant(neutral(combine, dtype), dtype)),
+        builder.variable(nothing),
+        builder.variable(builder.constant(neutral(combine, dtype), dtype)),
         count // step * step,
     )
     if not isinstance(whole, int) or whole:
-        with f.loop(0, whole, step * BLOCK) as block:
-            parts = [f.variable(nothing) for _ in range(PARALLEL_SUMS)]
-            with f.loop(block, f.least(block + step * BLOCK, whole), step) as start:
+        with builder.loop(0, whole, step * BLOCK) as block:
+            parts = [builder.variable(nothing) for _ in range(PARALLEL_SUMS)]
+            with builder.loop(block, builder.least(block + step * BLOCK, whole), step) as start:
                 for index, part in enumerate(parts):
                     part.value = scalar.compute(combine, part.value, term(start + index * lanes, lanes))
             for part in parts:
@@ -80,7 +60,7 @@ def fold_row(emitter: Emitter, combine: str, dtype: DType, count: Any, term: Cal
 
 
 def emit_reduction(kernel: Reduction, emitter: Emitter) -> None:
-    f, source, dtype = emitter.f, kernel.source, kernel.source.dtype
+    builder, source, dtype = emitter.builder, kernel.source, kernel.source.dtype
     rank = len(kernel.store.view.shape)
     kept_part = source.with_strides(source.shape[:rank], (load.strides[:rank] for load in source.loads))
     (kept,), store, (kept_part,) = regroup([rank], kernel.store, kept_part)
@@ -91,16 +71,16 @@ def emit_reduction(kernel: Reduction, emitter: Emitter) -> None:
     count = product(reduced)
 
     def finished(total: Value) -> Value:
-        return total / f.value(emitter.size(count)).to(dtype) if kernel.combine == "mean" else total
+        return total / builder.value(emitter.size(count)).to(dtype) if kernel.combine == "mean" else total
 
     if kernel.reduced_innermost:
         with emitter.each_unit(kept, formula_cost(source) * ceil_divide(count, lanes) + 10) as position:
-            total = f.variable(f.constant(neutral(combine, dtype), dtype))
+            total = builder.variable(builder.constant(neutral(combine, dtype), dtype))
             with ExitStack() as loops:
                 row = RowEvaluator(
                     emitter,
                     source,
-                    [*position, *(loops.enter_context(f.loop(0, emitter.size(n))) for n in reduced[:-1])],
+                    [*position, *(loops.enter_context(builder.loop(0, emitter.size(n))) for n in reduced[:-1])],
                 )
                 total.value = scalar.compute(
                     combine, total.value, fold_row(emitter, combine, dtype, emitter.size(reduced[-1]), row.compute)
@@ -115,14 +95,16 @@ def emit_reduction(kernel: Reduction, emitter: Emitter) -> None:
 
         def reduce_columns(pieces: list[tuple[Any, int]]) -> None:
             def empty() -> list[Any]:
-                return [f.variable(f.constant(neutral(combine, dtype), dtype, width)) for _, width in pieces]
+                return [
+                    builder.variable(builder.constant(neutral(combine, dtype), dtype, width)) for _, width in pieces
+                ]
 
             totals = empty()
             with ExitStack() as loops:
-                outer = [loops.enter_context(f.loop(0, emitter.size(size))) for size in reduced[:-1]]
-                block = loops.enter_context(f.loop(0, emitter.size(reduced[-1]), BLOCK))
+                outer = [loops.enter_context(builder.loop(0, emitter.size(size))) for size in reduced[:-1]]
+                block = loops.enter_context(builder.loop(0, emitter.size(reduced[-1]), BLOCK))
                 parts = empty()
-                with f.loop(block, f.least(block + BLOCK, emitter.size(reduced[-1]))) as index:
+                with builder.loop(block, builder.least(block + BLOCK, emitter.size(reduced[-1]))) as index:
                     row = RowEvaluator(emitter, source, [*position, *outer, index])
                     for part, piece in zip(parts, pieces, strict=True):
                         part.value = scalar.compute(combine, part.value, row.compute(*piece))
@@ -142,7 +124,7 @@ def emit_reduction(kernel: Reduction, emitter: Emitter) -> None:
 
 
 def emit_row_normalize(kernel: RowNormalize, emitter: Emitter) -> None:
-    f, dtype = emitter.f, kernel.source.dtype
+    builder, dtype = emitter.builder, kernel.source.dtype
     (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
     lanes, count = emitter.target.lanes(dtype.itemsize), emitter.size(width)
     kept = emitter.scratch(dtype, width)
@@ -155,7 +137,7 @@ def emit_row_normalize(kernel: RowNormalize, emitter: Emitter) -> None:
             return value
 
         def mean(term: Callable[[Any, int], Value]) -> Value:
-            return fold_row(emitter, "add", dtype, count, term) / f.value(count).to(dtype)
+            return fold_row(emitter, "add", dtype, count, term) / builder.value(count).to(dtype)
 
         def squared(value: Value) -> Value:
             return value * value
@@ -172,6 +154,6 @@ def emit_row_normalize(kernel: RowNormalize, emitter: Emitter) -> None:
                 spread = mean(lambda i, n: squared(keep(i, (kept + i).load(n) - center)))
             else:
                 spread = mean(lambda i, n: squared(keep(i, row.compute(i, n))))
-            factor = 1 / f.intrinsic("sqrt", spread + kernel.epsilon)
+            factor = 1 / builder.intrinsic("sqrt", spread + kernel.epsilon)
         writer = EpilogueWriter(emitter, store, position)
         emitter.each_vector(count, lanes, lambda i, n: writer.write(i, n, (kept + i).load(n) * factor))

@@ -8,10 +8,10 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.backends.gpu.device import Gpu
-from ferrule.backends.reference import interpret
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, DType, Graph, Output, Parameter, TensorType
 from ferrule.ir.types import FLOAT32
+from ferrule.ops.composite import traced
 
 # Each has more terms or keys than shared memory holds at once, and ends in the middle of a tile on every axis.
 _TRIALS: dict[str, tuple[Callable[..., Output], list[tuple[int, ...]]]] = {
@@ -25,7 +25,7 @@ def verify(device: Gpu, dtype: DType) -> None:
     rng = np.random.default_rng(0)
     for name, (build, shapes) in _TRIALS.items():
         arrays = [rng.integers(-1, 2, shape).astype(FLOAT32) for shape in shapes]
-        (wanted,) = interpret(_graph(build, arrays), arrays)
+        wanted = _reference(build, arrays)
         arrays = [array.astype(dtype) for array in arrays]
         (result,) = device.build(_graph(build, arrays)).bind({})(arrays)
         # Sums of these small whole numbers are exact. Attention rounds its weights.
@@ -35,6 +35,10 @@ def verify(device: Gpu, dtype: DType) -> None:
                 f"on {device.driver.name}, a known {dtype.name} {name} came out wrong by {error:.3g}, so its tensor "
                 "cores cannot be used; report this with the driver's version, and use float32 in full precision"
             )
+
+
+def _reference(build: Callable[..., Output], arrays: list[Array]) -> Array:
+    return traced(lambda *inputs: [build(*inputs)], arrays)(*arrays)[0]
 
 
 def _graph(build: Callable[..., Output], arrays: list[Array]) -> Graph:

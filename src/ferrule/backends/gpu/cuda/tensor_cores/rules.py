@@ -5,22 +5,22 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.kernels.gemm.driver import WindowAxis
-from ferrule.backends.cpu.rules.conv import window_axes
-from ferrule.backends.gpu.cuda.attention import MAX_WIDTH, TensorAttention
-from ferrule.backends.gpu.cuda.gemm import TensorCoreGemm, tensor_tiles
 from ferrule.backends.gpu.cuda.ptx import is_turing
-from ferrule.backends.gpu.cuda.warps import CHUNK
-from ferrule.backends.gpu.rules import matmul as products
+from ferrule.backends.gpu.cuda.tensor_cores.attention import MAX_WIDTH, TensorAttention
+from ferrule.backends.gpu.cuda.tensor_cores.gemm import TensorCoreGemm, tensor_tiles
+from ferrule.backends.gpu.cuda.tensor_cores.warps import CHUNK
+from ferrule.backends.gpu.rules import matmul
 from ferrule.backends.gpu.rules.table import RULES as SHARED_RULES
 from ferrule.backends.gpu.tuning import kernel_key
 from ferrule.ir import DType, Node
 from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import BFLOAT16, FLOAT16, FLOAT32
+from ferrule.lower.attention import attention_result
 from ferrule.lower.formula import BoundsCheck, EpilogueInput, Formula
 from ferrule.lower.lowering import Lowering, LoweringRule, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, inverse, permuted, temporary
+from ferrule.lower.windows import WindowAxis, window_axes
 from ferrule.ops.layers import MaskedAttention
 
 
@@ -87,7 +87,7 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula | None:
     right = right.broadcast((1,) * (rank - len(right.shape)) + right.shape)
     # Leading axes over which the right side does not change are just more rows.
     batch = max((axis + 1 for axis, size in enumerate(right.shape[:-2]) if size != 1), default=0)
-    if isinstance(rows := product(shape[batch:-1]), int) and rows <= products.FEW_ROWS:
+    if isinstance(rows := product(shape[batch:-1]), int) and rows <= matmul.FEW_ROWS:
         return SHARED_RULES[ops.MatMul](lowering, node)
     right = right.transposed((*range(rank - 2), rank - 1, rank - 2))
     columns = _in_chunks(lowering, lowering.reshaped(right, (*right.shape[:batch], *right.shape[-2:])), dtype)
@@ -119,13 +119,13 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula | None:
 def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     op, value, dtype = node.op, node.output(), _short_type(lowering, node)
     assert isinstance(op, ops.Attention)
-    (*batch, count, width), (length, depth), rank = value.shape, node.sources[1].shape[-2:], value.rank
+    (*batch, count, width), (length, depth) = value.shape, node.sources[1].shape[-2:]
     if dtype is None or not all(isinstance(size, int) and size <= MAX_WIDTH for size in (width, depth)):
         return SHARED_RULES[ops.Attention](lowering, node)
     views = [_in_chunks(lowering, lowering.formulas[source], dtype) for source in node.sources[:3]]
     queries, keys, values = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
     masks = [lowering.view(lowering.formulas[mask]).broadcast((*batch, count, length)) for mask in node.sources[3:]]
-    result = temporary(value.dtype, value.shape, [0, rank - 2, *range(1, rank - 2), rank - 1] if rank > 3 else None)
+    result = attention_result(value.dtype, value.shape)
     lowering.emit(
         TensorAttention(
             _rounding(result),

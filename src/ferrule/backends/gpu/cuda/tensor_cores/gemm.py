@@ -6,14 +6,13 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from ferrule.backends.gpu.cuda.warps import CHUNK, LANES, SIDE, SharedTile, Warps, results_bytes
+from ferrule.backends.gpu.cuda.tensor_cores.warps import CHUNK, LANES, SIDE, SharedTile, Warps, results_bytes
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.backends.gpu.kernels.depthwise import reach
 from ferrule.backends.gpu.kernels.gemm import Gemm
-from ferrule.codegen.scalar import UINT32
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, example, product
-from ferrule.ir.types import INT64
+from ferrule.ir.types import INT64, UINT32
 
 
 class TensorTile(NamedTuple):
@@ -63,9 +62,11 @@ def tensor_tiles(processors: int, batch: Size, rows: Size, columns: Size) -> lis
 class TensorCoreGemm(Gemm):
     """`right` is (*batch, columns, terms). Both sides are short floats, in aligned chunks along their last axes."""
 
+    label = "TensorCoreGemm"
+
 
 def emit_tensor_core_gemm(kernel: TensorCoreGemm, emitter: GpuEmitter) -> None:
-    f, tile, shape = emitter.f, TensorTile(*kernel.tile), kernel.store.view.shape
+    builder, tile, shape = emitter.builder, TensorTile(*kernel.tile), kernel.store.view.shape
     terms, columns = emitter.size(kernel.terms), emitter.size(shape[-1])
     grid = (*shape[: kernel.batch], ceil_divide(product(kernel.rows), tile.height), ceil_divide(shape[-1], tile.width))
     *batch, block, panel = emitter.each_group(grid, tile.down * tile.across * LANES)
@@ -73,18 +74,20 @@ def emit_tensor_core_gemm(kernel: TensorCoreGemm, emitter: GpuEmitter) -> None:
     top, left = block * tile.height, panel * tile.width
 
     def tiles(step: Any) -> tuple[SharedTile, SharedTile]:
-        lefts = SharedTile(f.value(step).to(UINT32) % tile.stages * tile.stage_bytes, tile.height, tile.depth)
+        lefts = SharedTile(builder.value(step).to(UINT32) % tile.stages * tile.stage_bytes, tile.height, tile.depth)
         return lefts, SharedTile(lefts.end, tile.width, tile.depth)
 
     # A thread copies the same chunk of several rows. Rows and columns past the end repeat the last.
-    chunk, stride = warps.thread % (tile.depth // CHUNK), f.group // (tile.depth // CHUNK)
+    chunk, stride = warps.thread % (tile.depth // CHUNK), builder.group // (tile.depth // CHUNK)
     first = warps.thread // (tile.depth // CHUNK)
     my_rows, my_columns = ([first + row for row in range(0, count, stride)] for count in (tile.height, tile.width))
     row_starts = [kernel.row_start(emitter, batch, top + row.to(INT64)) for row in my_rows]
-    column_starts = [emitter.at(kernel.right, [*batch, f.least(left + n.to(INT64), columns - 1)]) for n in my_columns]
+    column_starts = [
+        emitter.at(kernel.right, [*batch, builder.least(left + n.to(INT64), columns - 1)]) for n in my_columns
+    ]
 
     def fetch(step: Any) -> None:
-        with f.when(f.value(step * tile.depth) < terms):
+        with builder.when(builder.value(step * tile.depth) < terms):
             (lefts, rights), term = tiles(step), chunk.to(INT64) * CHUNK + step * tile.depth
             *taps, channel = emitter.unflatten(term, (*(slide.taps for slide in kernel.slides), kernel.left.shape[-1]))
             exists = term < terms
@@ -100,9 +103,9 @@ def emit_tensor_core_gemm(kernel: TensorCoreGemm, emitter: GpuEmitter) -> None:
     height, width = tile.height // tile.down, tile.width // tile.across
     warp_top, warp_left = warps.warp // tile.across * height, warps.warp % tile.across * width
     sums = [warps.zeros(width) for _ in range(height // SIDE)]
-    with f.loop(0, tile.stages - 1) as step:
+    with builder.loop(0, tile.stages - 1) as step:
         fetch(step)
-    with f.loop(0, emitter.size(ceil_divide(kernel.terms, tile.depth))) as step:
+    with builder.loop(0, emitter.size(ceil_divide(kernel.terms, tile.depth))) as step:
         warps.wait(tile.stages - 2)  # After which nobody reads the stage that is filled next.
         fetch(step + tile.stages - 1)
         lefts, rights = tiles(step)

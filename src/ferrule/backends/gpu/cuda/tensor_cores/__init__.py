@@ -1,0 +1,1 @@
+"""GEMM, convolution and attention on tensor cores."""
