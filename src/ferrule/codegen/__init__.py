@@ -1,1 +1,1 @@
-"""Emission that devices share: formulas as vector code, and kernels shared between steps."""
+"""Code generation that devices share: the abstract emitter, formulas as vector code, and a few whole kernels."""

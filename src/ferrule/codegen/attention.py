@@ -7,4 +7,5 @@ from ferrule.ops.layers import HIDING
 
 
 def masked(score: Value, bias: Value, selects: bool) -> Value:
+    """A score with its mask added. If `selects`, a mask below `HIDING` replaces the score, even an infinite one."""
     return score.builder.select(bias < HIDING, bias, score + bias) if selects else score + bias

@@ -17,14 +17,17 @@ CACHE_LINE = 64
 
 
 class RowEvaluator:
-    """A formula at one position of all axes but the last, ready to be computed anywhere along that one."""
+    """Emits code that evaluates a formula along one row, which is the last axis at a fixed position of the others."""
 
     def __init__(self, emitter: Emitter, formula: Formula, position: Sequence[Index]) -> None:
         self.emitter, self.formula = emitter, formula
         self.starts = {load: emitter.offset(position, load.strides[:-1]) for load in formula.loads}
 
-    def compute(self, column: Index, lanes: int, own: Value | None = None) -> Value:
-        """Terms that are the same in every lane stay scalars until they meet a vector."""
+    def compute(self, column: Index, lanes: int, computed: Value | None = None) -> Value:
+        """The values of `lanes` elements from `column` on. In an epilogue, `computed` is the kernel's result for them.
+
+        Terms that are the same in every lane stay scalars until they meet a vector.
+        """
         emitter, builder = self.emitter, self.emitter.builder
         values: list[Value] = []
         for term in self.formula.terms:
@@ -34,8 +37,8 @@ class RowEvaluator:
                 case Literal():
                     value = builder.constant(term.value, register_type(term.dtype))
                 case EpilogueInput():
-                    assert own is not None
-                    value = own
+                    assert computed is not None
+                    value = computed
                 case BoundsCheck():
                     given, extent = values[term.operand], emitter.size(term.extent)
                     value = given.to(INT64)
@@ -81,15 +84,15 @@ class RowEvaluator:
 
 
 class EpilogueWriter:
-    """A kernel's store at one position of all axes but the last."""
+    """Emits code that passes one row of a kernel's results through its epilogue and stores them."""
 
     def __init__(self, emitter: Emitter, store: Store, position: Sequence[Index]) -> None:
         self.emitter, self.view = emitter, store.view
         self.row = RowEvaluator(emitter, store.epilogue, position)
         self.start = emitter.pointer(store.view.address) + emitter.offset(position, store.view.strides[:-1])
 
-    def write(self, column: Index, lanes: int, own: Value | None = None) -> None:
-        value = scalar.to_memory(self.row.compute(column, lanes, own), self.view.dtype)
+    def write(self, column: Index, lanes: int, computed: Value | None = None) -> None:
+        value = scalar.to_memory(self.row.compute(column, lanes, computed), self.view.dtype)
         stride = self.emitter.size(self.view.strides[-1])
         if self.view.is_contiguous_along(-1):
             self.start[column] = value
@@ -98,7 +101,7 @@ class EpilogueWriter:
                 self.start[(column + lane) * stride] = value.lane(lane)
 
     def fetch(self, column: Index, count: int) -> None:
-        """Ask for the memory that writing these elements will touch, so that it arrives while they are computed."""
+        """Prefetch what writing these elements will touch, so that it arrives while they are computed."""
         places = [self.start + column] if self.view.strides[-1] == 1 else []
         for load, start in self.row.starts.items():
             is_stream = load.strides[-1] == 1 and any(stride != 0 for stride in load.strides[:-1])
@@ -109,7 +112,7 @@ class EpilogueWriter:
                 (place + offset).prefetch(locality=2)
 
     def copy(self, source: Pointer, column: Index, count: Any, unroll: int = 1) -> None:
-        """Finish `count` results that lie at `source`, from `column` on."""
+        """Write `count` results that lie in memory at `source`, from `column` on."""
         lanes = self.emitter.target.lanes(source.dtype.itemsize)
         unroll = unroll if formula_cost(self.row.formula) < 12 else 1
         self.emitter.each_vector(count, lanes, lambda i, n: self.write(column + i, n, (source + i).load(n)), unroll)

@@ -11,12 +11,15 @@ from ferrule.lower.formula import Formula
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, coalesced, memory_order
 
-# Elements in a unit of work.
+# Elements in one unit of work of an elementwise kernel.
 CHUNK = 2048
 
 
 def regroup(lengths: Sequence[int], store: Store, *others: Formula) -> tuple[list[Shape], Store, list[Formula]]:
-    """Merge axes within each group of `lengths` axes wherever every load allows it. Returns the groups' shapes."""
+    """Loop coalescing. The axes form groups of `lengths`, and those in a group merge where all strides allow it.
+
+    Returns each group's shape, and the store and the other formulas over the merged axes.
+    """
     formulas = [store.epilogue, Formula.of(store.view), *others]
     strides = [load.strides for formula in formulas for load in formula.loads]
     groups: list[Shape] = []
@@ -33,14 +36,17 @@ def regroup(lengths: Sequence[int], store: Store, *others: Formula) -> tuple[lis
 
 
 def in_memory_order(store: Store) -> Store:
-    """With the fewest axes, the fastest of the destination last."""
+    """The same store with the fewest axes, ordered as its destination lies in memory."""
     view = store.view
     order = sorted(memory_order(view.shape, view.strides), key=lambda axis: view.shape[axis] != 1)
     return regroup([len(order)], Store(store.epilogue.transposed(order), view.transposed(order)))[1]
 
 
 def each_width(emitter: Emitter, chunk: Any, span: int, columns: Size, finish: Any) -> None:
-    """Call `finish(width)` for this chunk of columns, with the width as a constant wherever it can be."""
+    """Call `finish(width)` for block number `chunk` of an axis that is cut into blocks of `span` columns.
+
+    The last block may be narrower. It gets code of its own, so that the width is a constant whenever `columns` is.
+    """
     builder = emitter.builder
     if not isinstance(columns, int):
         finish(builder.least(span, emitter.size(columns) - chunk * span))

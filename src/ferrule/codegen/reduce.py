@@ -1,4 +1,9 @@
-"""Reductions, softmax and norms, each with a formula for its input and an epilogue for its result."""
+"""Vectorised reductions, softmax and norms, for CPUs. Each reads a formula and ends in an epilogue.
+
+reduced axis innermost:  for each result (parallel): for vectors along that axis: accumulate; then across lanes
+kept axis innermost:     for a few vectors of results (parallel): for each reduced position: accumulate
+softmax and norms:       for each row (parallel): copy it to scratch, find its statistics, then scale and store
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,7 @@ BLOCK = 256
 
 
 def across_lanes(combine: str, value: Value) -> Value:
+    """A horizontal reduction: the lanes of one vector combined into a scalar."""
     while value.lanes > 1 and value.lanes % 2 == 0:
         half = value.lanes // 2
         value = scalar.compute(combine, value.pick(range(half)), value.pick(range(half, 2 * half)))
@@ -37,11 +43,9 @@ def fold_row(emitter: Emitter, combine: str, dtype: DType, count: Any, term: Cal
     """Combine `term(start, width)` over a row."""
     builder, lanes = emitter.builder, emitter.target.lanes(dtype.itemsize)
     nothing, step = builder.constant(neutral(combine, dtype), dtype, lanes), lanes * PARALLEL_SUMS
-    total, rest, whole = (
-        builder.variable(nothing),
-        builder.variable(builder.constant(neutral(combine, dtype), dtype)),
-        count // step * step,
-    )
+    total = builder.variable(nothing)
+    rest = builder.variable(builder.constant(neutral(combine, dtype), dtype))
+    whole = count // step * step
     if not isinstance(whole, int) or whole:
         with builder.loop(0, whole, step * BLOCK) as block:
             parts = [builder.variable(nothing) for _ in range(PARALLEL_SUMS)]

@@ -1,4 +1,8 @@
-"""x"""
+"""Prefix scan along the last axis. It goes element by element, so sums are rounded as in a plain loop.
+
+for each row (parallel):
+    for each element: total = combine(total, element); store total
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,10 @@
-"""x"""
+"""Top-k and argsort along the last axis, by a binary heap of indices in scratch memory.
+
+for each row (parallel):
+    copy the row to scratch, and make a heap of the first k indices
+    for each later element: if it beats the heap's worst, replace that
+    pop the heap into the result, from the last place to the first
+"""
 
 from __future__ import annotations
 

@@ -121,9 +121,8 @@ def _wave(name: str, phase: float) -> Callable[[Value], Value]:
         series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(7)]
         flip = shifted.view(INT64).to(INT32) << 31
         result = builder.variable(((rest * polynomial(rest * rest, series)).view(INT32) ^ flip).view(FLOAT32))
-        with builder.when(
-            builder.any(builder.intrinsic("fabs", x) > 1e5), rarely=True
-        ):  # Float64's pi is too short from here on.
+        # Float64's pi is too short from here on.
+        with builder.when(builder.any(builder.intrinsic("fabs", x) > 1e5), rarely=True):
             result.value = builder.select(builder.intrinsic("fabs", x) > 1e5, from_library(name, x), result.value)
         return result.value
 

@@ -1,7 +1,8 @@
-"""A tensor that is not stored but described: how to compute any one element from buffers.
+"""Formulas: fused elementwise expressions, which say how to compute any one element of a tensor from buffers.
 
-Elementwise ops add terms to a formula. Movement and gathers only change where its loads read. So a whole chain of them
-becomes one scalar body, which a kernel replays on vectors: as a kernel of its own, a prologue or an epilogue.
+An elementwise op adds a term to a formula. A transpose, slice, broadcast or gather only changes where its loads read.
+So a chain of such ops becomes one loop body with no buffers in between. It runs as a kernel of its own, as the input of
+a reduction, or as the epilogue of another kernel.
 """
 
 from __future__ import annotations
@@ -53,6 +54,8 @@ class Load:
 
 @dataclass(frozen=True)
 class Literal:
+    """A number that is written into the code. As bytes, a NaN equals itself and -0 differs from 0."""
+
     dtype: DType
     bits: bytes
 
@@ -119,7 +122,7 @@ class Terms:
 
 @dataclass(frozen=True)
 class Formula:
-    """Each term may use those before it, and the last is the result."""
+    """A loop body in SSA form. A term names earlier ones by their positions in `terms`, and the last is the result."""
 
     shape: Shape
     terms: tuple[Term, ...]
@@ -145,6 +148,7 @@ class Formula:
         return any(isinstance(term, Apply) for term in self.terms)
 
     def as_view(self) -> View | None:
+        """The memory that it reads, if it is only a strided load."""
         load = self.terms[-1]
         if isinstance(load, Load) and isinstance(load.source, Address) and not load.indexed:
             return View(load.source, self.shape, load.strides)
@@ -186,6 +190,7 @@ class Formula:
         return axes
 
     def with_strides(self, shape: Shape, all_strides: Iterable[Shape]) -> Formula:
+        """The same computation over another shape, given new strides for each of `loads`."""
         strides = iter(all_strides)
         terms = [Load(t.source, next(strides), t.indexed) if isinstance(t, Load) else t for t in self.terms]
         return Formula(shape, tuple(terms))
@@ -199,6 +204,7 @@ class Formula:
         return self.with_strides(shape, (broadcast_strides(self.shape, load.strides, shape) for load in self.loads))
 
     def reshaped(self, shape: Shape) -> Formula | None:
+        """None if some load cannot be expressed by strides in the new shape, so that a copy is needed."""
         all_strides = [reshaped_strides(self.shape, load.strides, shape) for load in self.loads]
         return None if None in all_strides else self.with_strides(shape, [s for s in all_strides if s is not None])
 
@@ -217,7 +223,10 @@ class Formula:
         return self.with_strides(shape, (split_strides(load.strides, axis, shape) for load in self.loads))
 
     def gathered(self, axis: int, indices: Sequence[Formula], shape: Shape, label: str) -> Formula:
-        """Select from `axis` and those after it. The indices all have one shape, which takes those axes' place."""
+        """Index `axis` and those after it, one index for each, with bounds checks.
+
+        The indices all have one shape, which takes those axes' place in `shape`. `label` names the node in errors.
+        """
         end, width = axis + len(indices), len(indices[0].shape)
         before, after = (0,) * axis, (0,) * (len(self.shape) - end)
         terms, numbers = Terms(), []
@@ -259,7 +268,7 @@ class Formula:
 
 
 def apply(function: str, dtype: DType, operands: Sequence[Formula], site: ErrorSite | None = None) -> Formula:
-    """For operands of one shape."""
+    """An elementwise function of formulas that all have one shape."""
     terms = Terms()
     numbers = tuple([terms.extend(operand.terms) for operand in operands])
     return terms.formula(operands[0].shape, terms.add(Apply(function, dtype, numbers, site)))

@@ -13,7 +13,10 @@ from ferrule.lower.views import View
 
 @dataclass(frozen=True)
 class Reduction(Kernel):
-    """`source` has the store's axes, then those that are reduced. Lanes run along whichever kind is `innermost`."""
+    """`source` has the store's axes, then those that are reduced.
+
+    `reduced_innermost` says that a reduced axis is the fastest in memory, so that vectors should run along it.
+    """
 
     label = "Reduction"
 
@@ -35,7 +38,7 @@ class RowNormalize(Kernel):
 
 @dataclass(frozen=True)
 class PrefixScan(Kernel):
-    """Along the last axis."""
+    """An inclusive scan, such as a cumulative sum, along the last axis."""
 
     label = "PrefixScan"
 
@@ -45,7 +48,7 @@ class PrefixScan(Kernel):
 
 @dataclass(frozen=True)
 class TopK(Kernel):
-    """The positions of the first elements in sorted order along the last axis: as many as the store has room for."""
+    """The indices that sort the last axis, cut to the length of the store's last axis. Ties keep their order."""
 
     label = "TopK"
 

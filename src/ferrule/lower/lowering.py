@@ -53,6 +53,11 @@ def _shared_values(nodes: Sequence[Node], results: Sequence[Output]) -> set[Outp
 
 
 class Lowering:
+    """The state of lowering one graph: the steps so far, and a formula for each value.
+
+    A rule reads its operands from `formulas`, asks for the layouts that it needs, and calls `emit`.
+    """
+
     def __init__(self, rules: Mapping[type, LoweringRule], device: Any) -> None:
         self.rules, self.device = rules, device
         self.steps: list[Step] = []
@@ -85,6 +90,7 @@ class Lowering:
         self.steps.append(Step(kernel, self.origins))
 
     def write(self, formula: Formula, view: View) -> None:
+        """Emit a pointwise step that stores a formula into a view of the same shape."""
         if 0 not in view.shape:
             self.emit(Pointwise(Store(formula, view)))
 
@@ -100,7 +106,7 @@ class Lowering:
         return self.copies[key]
 
     def view(self, formula: Formula, contiguous: int | None = None) -> View:
-        """The formula as something to point into, with unit stride along the axis `contiguous`."""
+        """The formula's values in memory, with stride 1 along the axis `contiguous`. It copies only if it must."""
         view = formula.as_view()
         if view is not None and (contiguous is None or view.is_contiguous_along(contiguous)):
             return view
@@ -124,6 +130,7 @@ class Lowering:
         return self.copies[key]
 
     def reshaped(self, formula: Formula, shape: Shape) -> Formula:
+        """The formula in another shape. It copies only if strides cannot express that shape."""
         if (result := formula.reshaped(shape)) is not None:
             return result
         # The copy stays as near to the present layout as it can: axes that must become one move together.
@@ -298,6 +305,7 @@ def _is_plain_map(step: Step) -> bool:
 
 
 def lower_append(lowering: Lowering, node: Node) -> Formula | None:
+    """Write new entries in place into the spare room of an input buffer, such as a KV cache."""
     op, shape = node.op, node.output().shape
     assert isinstance(op, Append)
     buffer, new = (lowering.formulas[source] for source in node.sources)

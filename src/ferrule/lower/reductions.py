@@ -1,4 +1,4 @@
-"""How a reduction runs: which axes fill the lanes, and whether it is cut into parts for the threads."""
+"""Lowering a reduction: which axes are vectorised, and whether it is split into partial reductions for threads."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from ferrule.lower.views import View, temporary
 
 # Vectors summed side by side, to hide the latency of an addition.
 PARALLEL_SUMS = 4
-# A reduction of this many elements that has fewer units than `FEW_UNITS` goes in two stages.
+# A reduction of this many elements that has fewer units of work than `FEW_UNITS` goes in two stages.
 LARGE = 1 << 15
 FEW_UNITS = 4
 MAX_PARTS = 32

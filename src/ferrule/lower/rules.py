@@ -18,6 +18,7 @@ from ferrule.ops.state import Append
 
 
 def _widened(lowering: Lowering, node: Node) -> Formula:
+    """The node's input in a type that reductions compute in: booleans as bytes, and 16-bit floats as float32."""
     formula = lowering.formulas[node.sources[0]]
     return formula.cast(UINT8 if formula.dtype == BOOL else register_type(formula.dtype))
 
@@ -45,6 +46,7 @@ def lower_row_normalize(lowering: Lowering, node: Node) -> Formula | None:
 
 
 def lower_along_axis(lowering: Lowering, node: Node) -> Formula:
+    """A scan or a sort, with its axis moved last."""
     op, source, value = node.op, _widened(lowering, node), node.output()
     assert isinstance(op, ops.Cumulative | ops.ArgSort)
     order, _ = axes_last(source, (op.axis,))

@@ -14,19 +14,20 @@ from ferrule.ir.sizes import Expression, example, product
 from ferrule.lower.formula import EpilogueInput, ErrorSite, Formula, Load
 from ferrule.lower.views import Address, Buffer, View, coalesced, dense_strides, inverse, memory_order, permuted
 
-# A map works on whole vectors while its rows are this long, and its loads skip few elements between their lanes.
+# A pointwise kernel vectorises well if its rows are this long and its loads skip few elements between lanes.
 SHORTEST_RUN, MOST_GAPS = 16, 3
 
 
 @dataclass(frozen=True)
 class Store:
-    """How a kernel ends: it passes each element that it computes through `epilogue` and writes it to `view`."""
+    """A kernel's output: it passes each element that it computes through `epilogue` and writes the result to `view`."""
 
     epilogue: Formula
     view: View
 
     @staticmethod
     def plain(view: View) -> Store:
+        """A store with no epilogue yet."""
         return Store(Formula(view.shape, (EpilogueInput(view.dtype),)), view)
 
     @property
@@ -37,7 +38,10 @@ class Store:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A device's kernels are frozen dataclasses. Two that differ only in addresses and sites share their code."""
+    """A description of one loop nest, which a device turns into code.
+
+    Kernels are frozen dataclasses. Two that differ only in addresses and error sites share their code.
+    """
 
     # Its name in profiles and in tuning files, which must not change when the class is renamed.
     label: ClassVar[str]
@@ -57,7 +61,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Pointwise(Kernel):
-    """A kernel that is all epilogue."""
+    """An elementwise kernel or a copy. Its whole computation is the formula in its store."""
 
     label = "Pointwise"
 
@@ -118,6 +122,7 @@ def leaves(value: Any) -> Iterator[Address | ErrorSite]:
 
 
 def with_leaves(value: Any, change: Callable[[Address | ErrorSite], Any]) -> Any:
+    """A copy of a kernel in which `change` has replaced each address and error site."""
     if isinstance(value, Address | ErrorSite):
         return change(value)
     if isinstance(value, tuple):
@@ -127,7 +132,10 @@ def with_leaves(value: Any, change: Callable[[Address | ErrorSite], Any]) -> Any
 
 
 def fuse_epilogues(steps: list[Step]) -> list[Step]:
-    """Fold each map into a kernel whose result only it reads. That kernel then runs where the map stood."""
+    """Epilogue fusion: fold each pointwise step into a kernel whose result only it reads.
+
+    The fused kernel runs where the pointwise step stood, since that step's other inputs may not exist earlier.
+    """
     mentions = Counter(buffer for step in steps for buffer in step.buffers)
     writers: dict[Buffer, Step] = {}
     result: dict[Step, int] = {}
@@ -158,7 +166,7 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
 
 
 def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
-    """Two maps that compute were kept apart on purpose. A copy joins one unless that would break up its vectors."""
+    """Two pointwise steps that compute were kept apart on purpose. A copy is fused unless that spoils vector loads."""
     if not isinstance(first, Pointwise) or joined.copied is not None:
         return True
     if first.store.copied is None and second.store.copied is None:

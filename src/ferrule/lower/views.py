@@ -51,6 +51,7 @@ class View:
         return View(self.address, permuted(self.shape, order), permuted(self.strides, order))
 
     def narrowed(self, axis: int, start: Size, count: Size) -> View:
+        """`count` positions of one axis, from `start` on."""
         shape = (*self.shape[:axis], count, *self.shape[axis + 1 :])
         return View(self.address + start * self.strides[axis], shape, without_unit_strides(shape, self.strides))
 
@@ -79,6 +80,7 @@ def inverse(order: Sequence[int]) -> tuple[int, ...]:
 
 
 def without_unit_strides(shape: Shape, strides: Sequence[Size]) -> Shape:
+    """With stride 0 on every axis of size 1, so that views of the same elements compare equal."""
     return tuple(0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -96,6 +98,7 @@ def dense_view(buffer: Buffer, shape: Shape, order: Sequence[int] | None = None)
 
 
 def temporary(dtype: DType, shape: Shape, order: Sequence[int] | None = None) -> View:
+    """A dense view of a new buffer, which the memory plan will place."""
     return dense_view(Buffer(dtype, product(shape)), shape, order)
 
 

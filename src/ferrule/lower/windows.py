@@ -13,7 +13,11 @@ from ferrule.ops.windows import Windowed
 
 @dataclass(frozen=True)
 class WindowAxis:
-    """A window along one axis. Result `i` reads input `i * stride + tap * dilation - before` for each of `taps`."""
+    """One spatial axis of a convolution or pooling window. A tap is one position in the window.
+
+    Result `i` reads input `i * stride + tap * dilation - before` for each of `taps`. Kernels hold one for each axis
+    that the window slides along, as their `slides`.
+    """
 
     taps: int
     stride: int
@@ -25,15 +29,18 @@ class WindowAxis:
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
+    """The transpose from NCHW to NHWC, for any number of spatial axes."""
     return (0, *range(2, rank), 1)
 
 
 def channels_first(formula: Formula) -> Formula:
+    """From NHWC back to NCHW. Only strides change."""
     rank = len(formula.shape)
     return formula.transposed((0, rank - 1, *range(1, rank - 1)))
 
 
 def window_axes(op: Windowed, source: View, window: Sequence[int]) -> list[WindowAxis]:
+    """For a `source` with channels last."""
     axes = zip(
         window, op.strides, op.dilations, op.before, op.after, source.shape[1:], source.strides[1:], strict=False
     )

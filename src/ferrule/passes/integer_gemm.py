@@ -1,4 +1,4 @@
-"""Finding the products of 8-bit numbers in a graph, so that they run on integer kernels."""
+"""Finding the matrix multiplications and convolutions of 8-bit numbers, so that they run as integer GEMMs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Quantising in few instructions, since it is the epilogue of products that are four times as quick as float32's."""
+"""Folding the scales between two integer tensors into one multiply-add, since it is the epilogue of a fast GEMM."""
 
 from __future__ import annotations
 

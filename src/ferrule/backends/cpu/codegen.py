@@ -1,4 +1,4 @@
-"""From a step to machine code. Steps that differ only in their addresses share one kernel."""
+"""From a step to machine code: the emit function for each kind of kernel."""
 
 from __future__ import annotations
 

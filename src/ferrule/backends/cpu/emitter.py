@@ -1,4 +1,4 @@
-"""What every loop template builds on: its arguments, its share of the work, and formulas replayed on vectors."""
+"""The CPU's emitter. A kernel is a function that reads its arguments from a record and runs a range of units."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ Argument = Address | Expression | str | None
 
 
 class CpuEmitter(Emitter):
-    """One kernel. Its work is `units` pieces that cost about `cost` cycles each and may run in any order."""
+    """The kernel's work is `units` tasks of about `cost` cycles each, which the scheduler shares among threads."""
 
     def __init__(self, target: Target) -> None:
         builder = Builder(target, 5)
@@ -69,7 +69,7 @@ class CpuEmitter(Emitter):
         return places[0]
 
     def scratch(self, dtype: DType, count: Size) -> Pointer:
-        """Aligned memory of this thread's own."""
+        """Aligned memory that no other thread uses."""
         start = self.size(self.scratch_bytes)
         self.scratch_bytes += ceil_divide(count * dtype.itemsize, 64) * 64
         with self.builder.at_entry():

@@ -1,4 +1,4 @@
-"""Constants rearranged for the kernel that reads them, once for all variants of a program."""
+"""Weight packing: constants rearranged into the panels that the micro-kernel reads, once for a whole program."""
 
 from __future__ import annotations
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from ferrule.backends.cpu.kernels.gemm.types import has_byte_quads
-from ferrule.backends.cpu.kernels.pointwise.concat import interleave
+from ferrule.backends.cpu.kernels.pointwise.concat import fuse_concats
 from ferrule.backends.cpu.kernels.pointwise.multi_output import fuse_multi_output
 from ferrule.backends.cpu.rules import group_norm
 from ferrule.backends.cpu.rules.conv import suits_winograd
@@ -22,9 +22,9 @@ from ferrule.rewrite import rewrite
 
 def plan(graph: Graph, device: Any) -> Plan:
     optimize(graph)
-    # Winograd's quarter of the products beats pairs of 16-bit numbers, but not fours of bytes.
+    # Winograd's quarter of the multiplications beats pairs of 16-bit numbers, but not fours of bytes.
     in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
     quantized = [integer_product, quantized_product(in_float), folding(is_dequantized), requantize_in_one_step]
     rewrite(graph, [*quantized, *group_norm.RULES])
     decompose(graph, keep=has_rule)
-    return fuse_multi_output(interleave(lower(graph, RULES, device)))
+    return fuse_multi_output(fuse_concats(lower(graph, RULES, device)))

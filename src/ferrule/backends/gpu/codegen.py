@@ -1,4 +1,4 @@
-"""From a step to a printed kernel. Steps that differ only in their addresses share one."""
+"""From a step to the source of a GPU kernel: the emit function for each kind, and the choice of group size."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from ferrule.backends.gpu.builder import BUILT_IN, GpuBuilder
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import GpuEmitter
-from ferrule.backends.gpu.kernels import attention, depthwise, elementwise, gemm, reduce
+from ferrule.backends.gpu.kernels import attention, depthwise, elementwise, gemm, reduce, scatter
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.backends.gpu.tuning import Tuning, group_sizes, kernel_key
 from ferrule.codegen import scan, top_k
@@ -33,7 +33,7 @@ TEMPLATES: dict[type, Template] = {
     RowNormalize: reduce.emit_row_normalize,
     PrefixScan: scan.emit_prefix_scan,
     TopK: top_k.emit_top_k,
-    elementwise.ScatterKernel: elementwise.emit_scatter,
+    scatter.ScatterKernel: scatter.emit_scatter,
 }
 
 

@@ -1,4 +1,4 @@
-"""The CPU's emitter on a grid of work-items, so that formulas are replayed by the same code on every device."""
+"""The GPU's emitter. A kernel runs on a grid of work-items (CUDA's threads) in groups (CUDA's blocks)."""
 
 from __future__ import annotations
 
@@ -107,11 +107,11 @@ class GpuEmitter(Emitter):
     def element(self, formula: Formula, position: Sequence[Index]) -> Value:
         return RowEvaluator(self, formula, position[:-1]).compute(position[-1], 1)
 
-    def write(self, store: Store, position: Sequence[Index], own: Value | None = None) -> None:
-        """Finish one element."""
+    def write(self, store: Store, position: Sequence[Index], computed: Value | None = None) -> None:
+        """Pass one element through the store's epilogue and write it."""
         if not position:
             store, position = Store(store.epilogue.broadcast((1,)), store.view.broadcast((1,))), [0]
-        EpilogueWriter(self, store, position[:-1]).write(position[-1], 1, own)
+        EpilogueWriter(self, store, position[:-1]).write(position[-1], 1, computed)
 
     def widened(self, place: Pointer, dtype: DType, lanes: int = 1) -> Value:
         """Stored elements of type `dtype`, as registers hold them."""

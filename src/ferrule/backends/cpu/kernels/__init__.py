@@ -1,1 +1,4 @@
-"""Loop templates. Each is a frozen description of a kernel and a function that emits its code."""
+"""The CPU's kernels. Each is a frozen description and a function that emits its loop nest.
+
+A unit of work is one iteration of the loops that a module's header marks as parallel.
+"""

@@ -1,7 +1,15 @@
-"""Attention in blocks of keys with an online softmax, so that no matrix of scores is ever stored.
+"""Fused attention with an online softmax (flash attention), so that the matrix of scores is never stored.
 
-Scores are computed transposed: keys are the tile's rows and a few queries fill the lanes. Then neither keys nor values
-need packing, and the softmax runs down whole vectors with no work across lanes.
+    for each head and panel of NR queries (parallel):
+        pack the scaled queries as a depth x NR panel
+        for each block of keys:
+            scores = keys @ panel (micro-kernel), plus the mask
+            update each query's running maximum and sum, and rescale its results so far
+            results += exp(scores).T @ values (micro-kernel)
+        divide by the sums; epilogue and store
+
+Scores are computed transposed, with queries along the vector lanes. Then neither keys nor values need packing, and the
+softmax needs no horizontal reductions.
 """
 
 from __future__ import annotations
@@ -56,10 +64,8 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
         emitter, emitter.size(keys) if isinstance(keys, int) else builder.greatest(emitter.size(keys), 1), tile
     )
     query_split = RowSplit(emitter, mixed_rows, mixing)
-    scoring_tiles, mixing_tiles = (
-        MicroKernelTable(emitter, tile, key_split.heights),
-        MicroKernelTable(emitter, mixing, query_split.heights, width),
-    )
+    scoring_tiles = MicroKernelTable(emitter, tile, key_split.heights)
+    mixing_tiles = MicroKernelTable(emitter, mixing, query_split.heights, width)
     blocks = ceil_divide(keys, most)
     with builder.loop(0, span) as query:
         score_rows[query] = (scores + query).address()

@@ -1,4 +1,9 @@
-"""Kernels in which the order of elements matters: running totals, sorting and scattering."""
+"""Scatter on one thread, in place in a copy of the original tensor.
+
+for each row of updates, in order:
+    for each element, or each vector if the offsets are contiguous:
+        result[offset] = combine(result[offset], update)
+"""
 
 from __future__ import annotations
 
@@ -27,15 +32,13 @@ class ScatterKernel(InPlaceKernel):
 
 
 def emit_scatter(kernel: ScatterKernel, emitter: CpuEmitter) -> None:
-    """One unit, since two updates may meet at one place."""
+    """It is a single unit of work, since two updates may go to the same place."""
     builder, view = emitter.builder, kernel.store.view
     *rows, width = kernel.updates.shape
     with emitter.each_unit((), 1), builder.loop(0, emitter.size(product(rows))) as flat:
         position = emitter.unflatten(flat, tuple(rows))
-        updates, offsets = (
-            RowEvaluator(emitter, kernel.updates, position),
-            RowEvaluator(emitter, kernel.offsets, position),
-        )
+        updates = RowEvaluator(emitter, kernel.updates, position)
+        offsets = RowEvaluator(emitter, kernel.offsets, position)
 
         def merge(column: Any, lanes: int) -> None:
             place, value = emitter.pointer(view.address) + offsets.compute(column, 1), updates.compute(column, lanes)

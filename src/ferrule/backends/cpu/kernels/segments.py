@@ -1,4 +1,9 @@
-"""Scattering whole rows on all threads: updates are grouped by target, and each target then collects its own."""
+"""Parallel scatter of whole rows, as a segment reduction. Each result has one writer, so no atomics are needed.
+
+BuildSegments:  counting sort of the updates by target row, into CSR form (`bounds` and `members`)
+SegmentReduce:  for each target row and few vectors of its columns (parallel):
+                    for each update in its segment, in order: accumulate
+"""
 
 from __future__ import annotations
 
@@ -46,11 +51,8 @@ class SegmentReduce(Kernel):
 
 
 def emit_build_segments(kernel: BuildSegments, emitter: CpuEmitter) -> None:
-    builder, bounds, members = (
-        emitter.builder,
-        emitter.pointer(kernel.store.view.address),
-        emitter.pointer(kernel.members.address),
-    )
+    builder, bounds = emitter.builder, emitter.pointer(kernel.store.view.address)
+    members = emitter.pointer(kernel.members.address)
     count, updates = emitter.size(kernel.store.view.shape[0]), emitter.size(kernel.members.shape[0])
     with emitter.each_unit((), 1):
         targets = RowEvaluator(emitter, kernel.targets, [])
@@ -72,11 +74,8 @@ def emit_build_segments(kernel: BuildSegments, emitter: CpuEmitter) -> None:
 
 def emit_segment_reduce(kernel: SegmentReduce, emitter: CpuEmitter) -> None:
     builder, (rows, width), lanes = emitter.builder, kernel.first.shape, emitter.lanes_for(kernel.updates)
-    bounds, members, span = (
-        emitter.pointer(kernel.bounds.address),
-        emitter.pointer(kernel.members.address),
-        VECTORS * lanes,
-    )
+    bounds = emitter.pointer(kernel.bounds.address)
+    members, span = emitter.pointer(kernel.members.address), VECTORS * lanes
     each = ceil_divide(kernel.updates.shape[0], larger(rows, 1))
     cost = VECTORS * (formula_cost(kernel.updates) * each + formula_cost(kernel.store.epilogue)) + 20
     with emitter.each_unit((rows, ceil_divide(width, span)), cost) as (row, chunk):

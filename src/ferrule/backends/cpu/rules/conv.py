@@ -14,7 +14,7 @@ from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
 from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.backends.cpu.packing import pad_axis
-from ferrule.backends.cpu.rules.matmul import CACHE_BYTES, emit_gemm, product_tile, snug_tile
+from ferrule.backends.cpu.rules.matmul import CACHE_BYTES, emit_gemm, gemm_tile, snug_tile
 from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
 from ferrule.ir import Array, Node, Output, Shape
 from ferrule.ir.sizes import example, fixed, product
@@ -29,7 +29,7 @@ from ferrule.ops.windows import Windowed
 
 # With fewer input channels than this, a row of taps is read as one run from a padded copy.
 FEW_CHANNELS = 16
-# So few filters for each input channel would leave most lanes of a product empty. The channels are repeated instead.
+# So few filters for each input channel would leave most lanes of a GEMM empty. The channels are repeated instead.
 FEW_FILTERS = 4
 
 
@@ -92,7 +92,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
 def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: View) -> None:
     outputs, depth, *window = map(fixed, operands.right.shape)
     groups, rank, group = op.groups, len(result.shape), operands.arithmetic.group
-    tile = product_tile(lowering, operands.arithmetic, product(result.shape[:-1]), outputs // groups)
+    tile = gemm_tile(lowering, operands.arithmetic, product(result.shape[:-1]), outputs // groups)
     spare, none = -depth % group, (0,) * len(window)
     depth += spare
     grouped, order = (groups, outputs // groups, depth, *window), (0, *range(3, rank + 1), 2, 1)

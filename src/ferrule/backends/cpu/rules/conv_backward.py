@@ -69,13 +69,13 @@ def lower_weight_gradient(lowering: Lowering, node: Node) -> Formula:
     if inputs == 1 and outputs == groups > 1:
         sums = _depthwise(lowering, corner, moves, gradient)
     else:
-        sums = _correlated(lowering, corner, moves, gradient)
+        sums = _as_gemm(lowering, corner, moves, gradient)
     weights = sums.transposed((0, rank, rank - 1, *range(1, rank - 1)))
-    # Turned once here, so that an update finds it laid out like the weights.
+    # Transposed once here, so that an update finds it laid out like the weights.
     return lowering.reshaped(Formula.of(lowering.stored(weights, range(rank + 1))), value.shape).cast(value.dtype)
 
 
-def _correlated(lowering: Lowering, corner: View, moves: Shape, gradient: Formula) -> Formula:
+def _as_gemm(lowering: Lowering, corner: View, moves: Shape, gradient: Formula) -> Formula:
     """The sums as (groups, *window, inputs, outputs)."""
     columns, rank = fixed(gradient.shape[-1]), len(corner.shape)
     tile = snug_tile(lowering, corner.dtype, columns)

@@ -1,4 +1,7 @@
-"""How a matrix product runs: its layout, and the size of its blocks."""
+"""The lowering rules for matrix multiplication on the CPU: operand layouts, the micro-tile and cache blocking.
+
+`kernels.gemm.driver` defines the words tile, panel, block, chunk and piece.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ from ferrule.passes.queries import compact
 
 # What a core may keep busy of its second-level cache, in bytes.
 CACHE_BYTES = 256 << 10
-# The most of a panel that is used at a time. As much again is on its way.
+# The most bytes in KC x NR of a panel. As much again is being prefetched.
 PIECE_BYTES = 128 << 10
 TYPICAL_ROWS = 128
 ROW_BLOCK_BYTES = 384 << 10
@@ -129,7 +132,7 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         return _multiply_variables(lowering, operands.left, operands.right.cast(operands.left.dtype), rows, shape).cast(
             value.dtype
         )
-    tile = product_tile(lowering, operands.arithmetic, rows, shape[-1])
+    tile = gemm_tile(lowering, operands.arithmetic, rows, shape[-1])
     right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
     sums = _multiply(lowering, operands.left, right, tile, temporary(tile.arithmetic.sums, shape))
     return operands.corrected(sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
@@ -156,7 +159,7 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
         if has_few_rows and columns % tile.lanes == 0:
             return _multiply_unpacked(lowering, left, view, temporary(left.dtype, shape))
     if view is not None and view.strides[0] == 1 and is_large and has_few_rows and example(rows) >= tile.lanes // 2:
-        # The transposed product reads a transposed matrix as rows, and packs the small side instead.
+        # The transposed GEMM reads a transposed matrix as rows, and packs the small side instead.
         tile, result = snug_tile(lowering, left.dtype, rows), temporary(left.dtype, (columns, rows))
         panels = packed_each_run(lowering, lowering.reshaped(left, (rows, depth)).transposed((1, 0)), tile)
         return lowering.reshaped(
@@ -166,7 +169,7 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
 
 
 def _multiply_in_parts(lowering: Lowering, left: Formula, right: View) -> Formula:
-    """Threads share out the depth, so that each reads one stretch of a large matrix, and reads it once."""
+    """Split-K: threads share out the depth, so that each reads one stretch of a large matrix, and reads it once."""
     rows, (depth, columns) = left.shape[0], map(fixed, right.shape)
     most = min(depth // (DEPTH_FOR_A_ROW * max(example(rows), ROWS_TO_HIDE_MEMORY)), MAX_PARTS)
     parts = max((count for count in range(2, most + 1) if depth % count == 0), default=1)
@@ -201,7 +204,7 @@ def lower_block_product(lowering: Lowering, node: Node) -> Formula:
     arithmetic = GemmTypes(FLOAT32, FLOAT32, packed.dtype, packed.shape[-1] * 8 // op.bits, op.bits)
     left = lowering.formulas[node.sources[0]].cast(FLOAT32)
     left = left.broadcast((1, *left.shape))
-    tile = product_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
+    tile = gemm_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
     right = constant_view(lowering.device.weights.coded_panels(packed, scales, zeros, tile))
     sums = _multiply(lowering, left, right, tile, temporary(FLOAT32, (1, *value.shape)))
     return lowering.reshaped(sums, value.shape).cast(value.dtype)
@@ -222,7 +225,7 @@ def _stored_array(value: Output) -> Array:
     return np.broadcast_to(np.asarray(compact(value)), value.static_shape)
 
 
-def product_tile(lowering: Lowering, arithmetic: GemmTypes, rows: Size, columns: Size) -> MicroTile:
+def gemm_tile(lowering: Lowering, arithmetic: GemmTypes, rows: Size, columns: Size) -> MicroTile:
     is_large = min(example(rows), example(columns)) >= amx.LINES
     if lowering.device.has_amx and arithmetic in (BYTE_QUADS, BFLOAT_PAIRS) and is_large:
         return amx.amx_tile(arithmetic)

@@ -1,4 +1,4 @@
-"""The two sides of a product: which arithmetic suits them, and the right side packed into panels."""
+"""The operands of a GEMM, `left` @ `right`: which element types suit them, and `right` packed into panels."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from ferrule.lower.views import View, temporary
 from ferrule.ops import MatMul
 from ferrule.ops.integer import IntegerGemm, underlying_op
 
-# With no more rows than this a product waits for its weights, so narrow ones are worth widening in registers.
+# With no more rows than this a GEMM waits for its weights, so narrow ones are worth widening in registers.
 FEW_ROWS = 16
 # So are large ones for any number of rows: a prompt and the tokens after it then share one copy.
 LARGE_BYTES = 256 << 10
@@ -45,6 +45,7 @@ class Operands:
     padding: Any = 0
 
     def corrected(self, sums: Formula, column_totals: Callable[[Array], Array]) -> Formula:
+        """The sums less the zero point's share, which is `zero` times each column's total of the weights."""
         if self.zero is None:
             return sums
         assert self.weights is not None

@@ -38,6 +38,7 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
 def _scatter_by_groups(
     lowering: Lowering, node: Node, combine: str, original: Formula, updates: Formula, index: Formula
 ) -> Formula:
+    """As a segment reduction, which runs on all threads."""
     rows, width, count = original.shape[0], product(original.shape[1:]), product(index.shape)
     key = (BuildSegments, index, rows)  # Every layer of a graph network has the same edges.
     if is_new := key not in lowering.copies:

@@ -1,4 +1,4 @@
-"""The CPU's rule for each op that is not a formula."""
+"""The CPU's lowering rule for each op that does not become a formula."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
-"""The C library's mathematical functions on float64, for a device that has none. float32 is computed through them.
+"""The C library's mathematical functions on float64, for a device that has none.
 
-Series are Taylor's, so that every coefficient can be read off. Results are within 1e-14 of the true value.
+`llvm.maths` has the quick float32 functions, and calls the C library for the rest. On CUDA those calls come here, and
+float32 is computed through float64. Series are Taylor's, so that every coefficient can be read off. Results are within
+1e-14 of the true value.
 """
 
 from __future__ import annotations
@@ -164,10 +166,8 @@ def _quarter_turns(size: Value) -> tuple[Value, Value]:
 
 def _sine_and_cosine(x: Value) -> tuple[Value, Value]:
     builder, size = x.builder, _size(x)
-    quarters, rest = (
-        builder.variable(builder.constant(0, UINT64)),
-        builder.variable(builder.select(size < math.inf, size, math.nan)),
-    )
+    quarters = builder.variable(builder.constant(0, UINT64))
+    rest = builder.variable(builder.select(size < math.inf, size, math.nan))
     with builder.when(rest.value > math.pi / 4):
         quarters.value, rest.value = _quarter_turns(size)
     angle, turned = rest.value, quarters.value

@@ -1,7 +1,11 @@
-"""Attention in blocks of keys with an online softmax, so that the scores never reach global memory.
+"""Fused attention with an online softmax (flash attention), so that scores never reach global memory.
 
-A GPU gives each work-item one query, and its group shares keys and values in local memory. A processor gives each
-work-item a vector of queries, and reads keys and values where they lie.
+    for each head and query (one work-item), with the query and its results in registers:
+        for each block of `STAGED` keys, which the group copies to local memory with their values:
+            for each few keys: score them, update the running maximum and sum, rescale and add to the results
+        divide by the sum; epilogue and store
+
+On a processor, a work-item takes a vector of queries, and reads keys and values in place.
 """
 
 from __future__ import annotations
@@ -45,11 +49,8 @@ def local_bytes(depth: int, width: int) -> int:
 def emit_attention(kernel: BlockedAttention, emitter: GpuEmitter) -> None:
     builder, lanes, in_vectors = emitter.builder, emitter.target.lanes(), emitter.target.is_processor
     *outer, count, _ = kernel.store.view.shape
-    depth, width, length = (
-        fixed(kernel.keys.shape[-1]),
-        fixed(kernel.values.shape[-1]),
-        emitter.size(kernel.keys.shape[-2]),
-    )
+    depth, width = fixed(kernel.keys.shape[-1]), fixed(kernel.values.shape[-1])
+    length = emitter.size(kernel.keys.shape[-2])
     together = 8 if in_vectors else 2
     group = 1 if in_vectors else min(builder.group, 64)
     *batch, block = emitter.each_group((*outer, ceil_divide(count, group * lanes)), group)

@@ -1,4 +1,10 @@
-"""Depthwise convolution and pooling, with channels across work-items or lanes."""
+"""Depthwise convolution and pooling on NHWC data.
+
+    for each output pixel and channel (one work-item):
+        for each tap of the window: accumulate
+
+On a processor, a work-item takes all channels of a pixel, in vectors.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +29,7 @@ from ferrule.ops.reduction import neutral
 def reach(
     emitter: GpuEmitter, slides: Sequence[WindowAxis], place: Sequence[Index], taps: Sequence[Index]
 ) -> tuple[Any, Value | None]:
-    """The offset of what one tap sees from one place of the result, and whether that lies inside (None: always)."""
+    """The offset that one tap reads for one output pixel, and whether it is inside the input (None if always)."""
     offset: Any = 0
     inside = None
     for slide, position, tap in zip(slides, place, taps, strict=True):

@@ -1,4 +1,15 @@
-"""Matrix products and convolutions, which are products whose left side is read through a window."""
+"""GEMM, C[M, N] = A[M, K] @ B[K, N], and convolution as implicit GEMM, where A is read through a window.
+
+M is `rows`, N is `columns` and K is `terms`. A work-item keeps MR x NR sums (`tile.rows` x `tile.columns`) in
+registers.
+
+    SharedMemoryGemm: for each MC x NC block of C (one group):
+                          for each KC of K:
+                              copy KC x MC of A, transposed, and KC x NC of B to local memory
+                              each work-item adds KC outer products to its sums
+    RegisterGemm:     for each MR x NR tile of C (one work-item), with B packed into K x NR panels:
+                          for each tap and channel: add one outer product to the sums
+"""
 
 from __future__ import annotations
 
@@ -22,9 +33,9 @@ RUN = 4
 
 
 class Tile(NamedTuple):
-    """One work-item sums `rows` by `columns` results in registers.
+    """One work-item sums MR x NR results, which is `rows` x `columns`.
 
-    In a `SharedMemoryGemm`, `down` by `across` work-items form a group, which takes `depth` terms at a time.
+    In a `SharedMemoryGemm`, `down` x `across` work-items form a group, and KC is `depth`.
     """
 
     rows: int
@@ -51,7 +62,7 @@ class Gemm(Kernel):
     right: View
     sums: DType
     tile: tuple[int, ...]
-    # Under which the tuner knows it.
+    # Its key in tuning files.
     key: str
 
     @property
@@ -137,10 +148,8 @@ def emit_shared_memory_gemm(kernel: SharedMemoryGemm, emitter: GpuEmitter) -> No
     def read(line: Pointer, starts: list[Any], run: int) -> list[Value]:
         return [vector.lane(lane) for vector in [(line + start).load(run) for start in starts] for lane in range(run)]
 
-    own_rows, own_columns = (
-        runs(tile.rows, me // tile.across, tile.down),
-        runs(tile.columns, me % tile.across, tile.across),
-    )
+    own_rows = runs(tile.rows, me // tile.across, tile.down)
+    own_columns = runs(tile.columns, me % tile.across, tile.across)
     sums = [[builder.variable(nothing) for _ in range(tile.columns)] for _ in range(tile.rows)]
     with builder.when(builder.value(terms) > 0):
         fetch(0)

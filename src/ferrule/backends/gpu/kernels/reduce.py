@@ -1,4 +1,11 @@
-"""Reductions, softmax and norms. On a GPU a group shares each long row, and joins its parts in local memory."""
+"""Reductions, softmax and norms. Processors use the vectorised kernels of `codegen.reduce`.
+
+    for each result or row (one group):
+        each work-item accumulates every n-th element, where n is the group's size
+        a tree reduction in local memory joins their parts
+
+Where rows are short, or results are many and lie side by side, one work-item takes a whole row.
+"""
 
 from __future__ import annotations
 
@@ -62,7 +69,7 @@ class RowReducer:
 
 
 @contextmanager
-def _teams(
+def _row_reducers(
     emitter: GpuEmitter, rows: Shape, count: Size, source: Formula, share: bool
 ) -> Iterator[tuple[list[Any], RowReducer]]:
     # A work-item that meets a bad index stops, and the others would wait for it at a barrier.
@@ -86,14 +93,14 @@ def emit_reduction(kernel: Reduction, emitter: GpuEmitter) -> None:
         (*kept, *reduced), (load.strides[:rank] + more for load, more in zip(loads, merged, strict=True))
     )
     share = kernel.reduced_innermost or example(product(kept)) < MANY_RESULTS
-    with _teams(emitter, kept, product(reduced), source, share) as (position, team):
+    with _row_reducers(emitter, kept, product(reduced), source, share) as (position, reducer):
 
         def term(index: Any) -> Value:
             return emitter.element(source, [*position, *emitter.unflatten(index, reduced)])
 
         dtype = source.dtype
-        total = team.mean(dtype, term) if kernel.combine == "mean" else team.fold(kernel.combine, dtype, term)
-        with emitter.builder.when(emitter.builder.value(team.member).equals(0)):
+        total = reducer.mean(dtype, term) if kernel.combine == "mean" else reducer.fold(kernel.combine, dtype, term)
+        with emitter.builder.when(emitter.builder.value(reducer.member).equals(0)):
             emitter.write(kernel.store, position, total)
 
 
@@ -104,23 +111,23 @@ def emit_row_normalize(kernel: RowNormalize, emitter: GpuEmitter) -> None:
         return
     builder, dtype = emitter.builder, kernel.source.dtype
     (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
-    with _teams(emitter, rows, width, source, share=True) as (position, team):
+    with _row_reducers(emitter, rows, width, source, share=True) as (position, reducer):
         row, is_softmax = RowEvaluator(emitter, source, position), kernel.kind == "softmax"
         origin = None
         if is_softmax:
-            origin = team.fold("maximum", dtype, lambda index: row.compute(index, 1))
+            origin = reducer.fold("maximum", dtype, lambda index: row.compute(index, 1))
         elif kernel.kind == "center":
-            origin = team.mean(dtype, lambda index: row.compute(index, 1))
+            origin = reducer.mean(dtype, lambda index: row.compute(index, 1))
 
         def unscaled(index: Any) -> Value:
             value = row.compute(index, 1) if origin is None else row.compute(index, 1) - origin
             return maths.exp_of_negative(value) if is_softmax else value
 
         if is_softmax:
-            factor = 1 / team.fold("add", dtype, unscaled)
+            factor = 1 / reducer.fold("add", dtype, unscaled)
         else:
-            spread = team.mean(dtype, lambda index: (value := unscaled(index)) * value)
+            spread = reducer.mean(dtype, lambda index: (value := unscaled(index)) * value)
             factor = 1 / builder.intrinsic("sqrt", spread + kernel.epsilon)
         writer = EpilogueWriter(emitter, store, position)
-        with builder.loop(team.member, team.count, team.size) as index:
+        with builder.loop(reducer.member, reducer.count, reducer.size) as index:
             writer.write(index, 1, unscaled(index) * factor)

@@ -12,7 +12,7 @@ from ferrule.lower.lowering import Lowering
 from ferrule.lower.steps import Store
 from ferrule.ops.layers import MaskedAttention
 
-# Work is shared out by queries, so fewer are better served by the products and the softmax that define attention.
+# Work is shared out by queries, so fewer are better served by the GEMMs and the softmax that define attention.
 LEAST_QUERIES = 4
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.gpu.kernels.elementwise import ScatterKernel
+from ferrule.backends.gpu.kernels.scatter import ScatterKernel
 from ferrule.ir import Node
 from ferrule.lower.formula import Formula, Load
 from ferrule.lower.lowering import Lowering
@@ -14,7 +14,7 @@ from ferrule.lower.steps import Store
 
 
 def _axis_told_apart(lowering: Lowering, index: Formula) -> int | None:
-    """The one axis along which an index varies, if it is sure to name another entry at each position."""
+    """The one axis along which an index varies, if its values along that axis are known to be distinct."""
     load = index.terms[-1]
     if len(index.terms) > 1 or not isinstance(load, Load):
         return None
@@ -28,7 +28,7 @@ def _axis_told_apart(lowering: Lowering, index: Formula) -> int | None:
 
 
 def lower_scatter(lowering: Lowering, node: Node) -> Formula:
-    """Without atomics, so that every run gives the same bits: only updates that cannot meet go side by side."""
+    """It uses no atomics, so that every run gives the same bits. Only updates that cannot collide run in parallel."""
     assert isinstance(node.op, ops.Scatter)
     scatter = ScatterOperands.of(lowering, node)
     result, shape, selected = scatter.copy_original(lowering), scatter.shape, len(scatter.selection)

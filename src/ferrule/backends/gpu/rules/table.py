@@ -1,4 +1,4 @@
-"""The rule for each op that is not a formula. Where only the template differs from the CPU's, its rule serves."""
+"""The GPU's lowering rule for each op that does not become a formula."""
 
 from __future__ import annotations
 

@@ -1,6 +1,13 @@
-"""The gradient of a convolution's weights: a product whose depth is every pixel of the batch.
+"""The gradient of a convolution's weights, as a GEMM on NHWC data.
 
-The input is read in place, a pixel to a step. The result's gradient is packed a few lines at a time, in scratch memory.
+M is taps times input channels, N is output channels, and K is every output pixel of the batch. A is the input, read in
+place. B is the gradient of the output.
+
+    for each part of K, group, panel of NR columns and block of rows (parallel):
+        for each few lines of pixels:
+            pack those lines of B into scratch memory
+            for each tile of MR rows: micro-kernel
+        epilogue and store
 """
 
 from __future__ import annotations
@@ -19,7 +26,7 @@ from ferrule.lower.formula import Formula
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import View
 
-# A packed piece of the gradient stays in the nearest cache while the tiles of a block take their turns.
+# Bytes of the gradient that are packed at a time. They stay in L1 while every tile of a block reads them.
 PIECE_BYTES = 24 << 10
 BLOCK_TILES = 32
 
@@ -79,10 +86,8 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: CpuEmitter)
 
             def pack(width: int) -> None:
                 with builder.loop(0, emitter.size(length)) as pixel:
-                    source, target = (
-                        RowEvaluator(emitter, kernel.gradient, [group, *place, pixel]),
-                        panel + (slot * emitter.size(length) + pixel) * tile.width,
-                    )
+                    source = RowEvaluator(emitter, kernel.gradient, [group, *place, pixel])
+                    target = panel + (slot * emitter.size(length) + pixel) * tile.width
                     if width % tile.lanes:  # Stray bits in the spare lanes could be slow subnormal numbers.
                         target[width - width % tile.lanes] = zero
                     for start in range(0, width, tile.lanes):

@@ -1,4 +1,11 @@
-"""Depthwise convolution and pooling: channels fill the lanes, and neighbouring results share their loads."""
+"""Depthwise convolution and pooling on NHWC data, vectorised along channels.
+
+for each output line and `GROUP` neighbouring output pixels (parallel):
+    fill a table with pointers to the input pixels that they read, or to padding
+    for each vector of channels:
+        for each line of the window: load each input pixel once, and add it to every output that uses it
+    epilogue and store
+"""
 
 from __future__ import annotations
 

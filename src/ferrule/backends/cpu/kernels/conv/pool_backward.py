@@ -1,4 +1,9 @@
-"""The gradient of pooling. Each pixel asks the windows that cover it, so nothing is scattered."""
+"""The gradient of pooling on NHWC data. It gathers rather than scatters, so threads never write to the same place.
+
+for each line of pixels (parallel), each pixel and each vector of channels:
+    PoolArgmax:    for each tap of this output pixel's window: keep the index of the largest
+    PoolBackward:  for each window that covers this input pixel: add that window's gradient
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ MAX_UNROLLED_TAPS = 9
 
 @dataclass(frozen=True)
 class PoolArgmax(Kernel):
-    """The place of each window's first largest element. Axes are (batch, *space, channels)."""
+    """The flat spatial index of each window's first largest element. Axes are (batch, *space, channels)."""
 
     label = "PoolArgmax"
 
@@ -33,7 +38,7 @@ class PoolArgmax(Kernel):
 
 @dataclass(frozen=True)
 class PoolBackward(Kernel):
-    """The sum of `values` over the windows that cover a pixel, or over those that it won."""
+    """The sum of `values` over the windows that cover a pixel. With `winners`, only those whose argmax it is count."""
 
     label = "PoolBackward"
 

@@ -1,6 +1,11 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3): 36 products for 16 results where the direct form takes 144.
+"""3x3 convolution on NHWC data by Winograd's F(4x4, 3x3): 36 multiplications for 16 results, in place of 144.
 
-One kernel does all three phases on a block of patches, so that the transformed values never leave the cache.
+A patch is the 6x6 input pixels behind 4x4 results. One kernel runs all three phases, so that they stay in cache:
+
+    for each block of patches and panel of NR filters (parallel):
+        transform the inputs to 36 matrices of patches x channels, unless this thread just did
+        for each of the 36: multiply by the transformed weights (micro-kernel)
+        for each patch: transform back; epilogue and store
 
 The transforms mix all 36 pixels of a patch, so the rounding error of the largest reaches every result. A patch with a
 NaN, an infinity or an outlier is therefore computed directly, from a second copy of the weights.
@@ -126,16 +131,11 @@ def emit_winograd(kernel: Winograd, emitter: CpuEmitter) -> None:
     # One line more than needed, so that the 36 planes do not all fall into the same cache sets.
     input_plane, result_plane = most * depth + 16, most * tile.width + 16
 
-    pixels, table, uneven = (
-        emitter.scratch(INT64, POINTS * most),
-        emitter.scratch(INT64, POINTS * most),
-        emitter.scratch(INT64, most),
-    )
+    pixels, table = emitter.scratch(INT64, POINTS * most), emitter.scratch(INT64, POINTS * most)
+    uneven = emitter.scratch(INT64, most)
     inputs, results = emitter.scratch(FLOAT32, POINTS * input_plane), emitter.scratch(FLOAT32, POINTS * result_plane)
-    halfway, patch_results = (
-        emitter.scratch(FLOAT32, POINTS * lanes),
-        emitter.scratch(FLOAT32, RESULTS * RESULTS * tile.width),
-    )
+    halfway = emitter.scratch(FLOAT32, POINTS * lanes)
+    patch_results = emitter.scratch(FLOAT32, RESULTS * RESULTS * tile.width)
     split = RowSplit(emitter, emitter.size(patches), tile)
     tiles = MicroKernelTable(emitter, tile, split.heights, columns)
     direct_tiles = MicroKernelTable(emitter, replace(tile, fetches=0), {RESULTS}, columns)

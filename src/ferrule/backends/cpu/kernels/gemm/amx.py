@@ -1,7 +1,12 @@
-"""Products of bytes or bfloat16 on Intel's matrix unit (AMX), whose eight registers each hold 16 lines of 64 bytes.
+"""GEMM of bytes or bfloat16 on Intel AMX, whose eight tile registers each hold 16 lines of 64 bytes.
 
-It reads rows at an even stride, so a block of rows is first copied out, with all their taps side by side. Panels are
-laid out as for the vector dot products. Four registers hold sums, two rows and two columns.
+    for each block of MC rows and chunk of NC columns (parallel):
+        pack the block's rows, with all their taps side by side
+        for each panel of NR = 32 columns, and each tile of MR = 32 rows:
+            for each 64 bytes of K: load 2 registers of A and 2 of B, and multiply into 4 of sums
+            epilogue and store
+
+A is packed because AMX loads rows at a constant stride. B has the same layout as for vector dot products.
 """
 
 from __future__ import annotations
@@ -130,21 +135,16 @@ def _multiply(
 
 
 def emit_amx_gemm(kernel: AmxGemm, emitter: CpuEmitter) -> None:
-    builder, tile, right, plan, sides = (
-        emitter.builder,
-        kernel.tile,
-        kernel.right,
-        kernel.blocking,
-        GemmIndexer(kernel, emitter),
-    )
+    builder, tile, right, plan = emitter.builder, kernel.tile, kernel.right, kernel.blocking
+    indexer = GemmIndexer(kernel, emitter)
     panels, steps = map(fixed, right.shape[-3:-1])
     tap_bytes, row_bytes = fixed(kernel.left.shape[-1]) * kernel.left.dtype.itemsize, 4 * steps
     # An odd number of cache lines, so that a register's lines fall into different sets.
     pitch, most = (row_bytes // LINE_BYTES | 1) * LINE_BYTES, plan.block * SIDE
     unit = _unit(builder, emitter.scratch(UINT8, _REGISTERS * LINES * LINE_BYTES))
     copies, results = emitter.scratch(UINT8, most * pitch), emitter.scratch(tile.arithmetic.sums, SIDE * SIDE)
-    tiles, copied = (emitter.size(sides.rows) + SIDE - 1) // SIDE, builder.variable(-1)
-    blocks, chunks = ceil_divide(sides.rows, most), ceil_divide(panels, plan.chunk)
+    tiles, copied = (emitter.size(indexer.rows) + SIDE - 1) // SIDE, builder.variable(-1)
+    blocks, chunks = ceil_divide(indexer.rows, most), ceil_divide(panels, plan.chunk)
 
     def copy_tap(destination: Pointer, tap: Any, address: Value) -> None:
         source, start = builder.pointer(address, UINT8), destination + tap * tap_bytes
@@ -154,17 +154,17 @@ def emit_amx_gemm(kernel: AmxGemm, emitter: CpuEmitter) -> None:
 
     unit.configure()
     cost = plan.block * plan.chunk * (4 * steps + 2 * SIDE * formula_cost(kernel.store.epilogue))
-    with emitter.each_unit((product(sides.batch), blocks, chunks), cost) as (item, block, chunk):
-        position = emitter.unflatten(item, sides.batch)
+    with emitter.each_unit((product(indexer.batch), blocks, chunks), cost) as (item, block, chunk):
+        position = emitter.unflatten(item, indexer.batch)
         first, end = (n * tiles // emitter.size(blocks) for n in (block, block + 1))
-        top, bottom = first * SIDE, builder.least(end * SIDE, emitter.size(sides.rows))
+        top, bottom = first * SIDE, builder.least(end * SIDE, emitter.size(indexer.rows))
         with builder.when(copied.value.differs(key := item * emitter.size(blocks) + block)):
             copied.value = key
             with builder.loop(top, bottom) as row:
                 destination = copies + (row - top) * pitch
                 # What pads the depth meets weights of zero, but must not be a NaN.
                 destination[row_bytes - LINE_BYTES] = builder.constant(0, UINT8, LINE_BYTES)
-                sides.each_tap(position, row, lambda tap, address: copy_tap(destination, tap, address))
+                indexer.each_tap(position, row, lambda tap, address: copy_tap(destination, tap, address))
         with (
             builder.loop(chunk * panels // chunks, (chunk + 1) * panels // chunks) as number,
             builder.loop(first, end) as index,
@@ -173,7 +173,7 @@ def emit_amx_gemm(kernel: AmxGemm, emitter: CpuEmitter) -> None:
             share = (index - first) * (steps // LINES * tile.fetches * CACHE_LINE)
             ahead = panel + builder.least(share, steps * 2 * LINE_BYTES) + steps * 2 * LINE_BYTES
             _multiply(unit, tile, copies + (row - top) * pitch, pitch, panel, steps, results.of(UINT8), ahead)
-            sides.finish(item, row, builder.least(SIDE, bottom - row), results, number, SIDE)
+            indexer.finish(item, row, builder.least(SIDE, bottom - row), results, number, SIDE)
     unit.release()
 
 

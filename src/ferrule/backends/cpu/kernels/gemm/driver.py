@@ -1,4 +1,16 @@
-"""Matrix products and dense or grouped convolutions: rows read in place, times panels packed for the tile."""
+"""Blocked GEMM, C[M, N] = A[M, K] @ B[K, N]. It also runs dense and grouped convolutions, as indirect GEMM.
+
+M is `rows`, N is `columns` and K is `depth`. For a convolution, M is the output pixels, N the filters, and K the
+window's taps times the input channels. A is never packed: a table holds a pointer for each row and tap. B is packed
+into panels of K x NR. The micro-kernel computes one tile of MR x NR (`tile.rows` x `tile.width`).
+
+    for each block of MC rows and chunk of NC columns (parallel):
+        fill the table of row pointers, unless this thread just did
+        for each piece of KC along K:
+            for each tile of MR rows:
+                for each panel of NR columns: micro-kernel
+                after the last piece: epilogue and store
+"""
 
 from __future__ import annotations
 
@@ -21,13 +33,13 @@ from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View, coalesced
 from ferrule.lower.windows import WindowAxis
 
-# With fewer rows than this, a product takes as long as its weights take to arrive.
+# With fewer rows than this, a GEMM takes as long as its weights take to arrive.
 ROWS_TO_HIDE_MEMORY = 16
 
 
 @dataclass(frozen=True)
 class Blocking:
-    """A unit of work is `block` tiles by `chunk` panels. It goes through the depth in pieces that stay in cache."""
+    """Cache blocking: MC is `block` tiles, NC is `chunk` panels, and KC is `taps` taps of `steps` steps."""
 
     block: int
     chunk: int
@@ -66,7 +78,7 @@ class Gemm(Kernel):
 
 
 class GemmIndexer:
-    """Where a product's rows are read and its results written."""
+    """Maps a flat row number to the addresses of that row in A, one for each tap, and to its place in C."""
 
     def __init__(self, kernel: Gemm, emitter: CpuEmitter) -> None:
         self.kernel, self.emitter = kernel, emitter
@@ -111,13 +123,8 @@ class GemmIndexer:
 
 
 def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
-    builder, tile, right, plan, sides = (
-        emitter.builder,
-        kernel.tile,
-        kernel.right,
-        kernel.blocking,
-        GemmIndexer(kernel, emitter),
-    )
+    builder, tile, right, plan = emitter.builder, kernel.tile, kernel.right, kernel.blocking
+    sides = GemmIndexer(kernel, emitter)
     rows, taps, panels, columns = sides.rows, sides.taps, right.shape[-3], kernel.store.view.shape[-1]
     most, span, group = plan.block * tile.rows, plan.chunk * tile.width, tile.arithmetic.group
     blocks, chunks, depth = ceil_divide(rows, most), ceil_divide(panels, plan.chunk), kernel.left.shape[-1] // group
@@ -149,10 +156,8 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
             tap, step = tap * plan.taps, step * (plan.steps or 0)
             tap_count = plan.taps if taps % plan.taps == 0 else builder.least(plan.taps, taps - tap)
             steps = builder.least(plan.steps, emitter.size(depth) - step) if plan.steps else emitter.size(depth)
-            start, stride = (
-                emitter.at(right, [*position, first_panel, tap * emitter.size(depth) + step]),
-                emitter.size(right.strides[-3]),
-            )
+            start = emitter.at(right, [*position, first_panel, tap * emitter.size(depth) + step])
+            stride = emitter.size(right.strides[-3])
             length = tap_count * steps * emitter.size(right.shape[-1])
             panel_tiles.prepare(start, stride, count, tap_count * steps)
             with builder.loop(first, end) as number:

@@ -1,7 +1,14 @@
-"""The register tile: a few rows times one panel of columns, with every sum in a register.
+"""The GEMM micro-kernel: MR rows of A times one K x NR panel of B, with all MR x NR sums in registers.
 
-It is a function of its own, compiled once and called by every product, convolution and attention. Rows arrive as a
-table of pointers, so the same code reads a matrix, the pixels under a window, or zeros for padding.
+    for each tap:
+        load MR row pointers from the table
+        for each step along K (unrolled):
+            load NR columns of the panel; broadcast an element of each row; multiply and add
+    store the sums, or add them to those already there
+
+It is a function of its own, compiled once and called by GEMM, convolution and attention. Since rows arrive as pointers,
+the same code reads a matrix, the pixels under a window, or zeros for padding. A step is one element of K, or the few
+that a dot-product instruction takes together (`GemmTypes.group`).
 """
 
 from __future__ import annotations
@@ -25,12 +32,14 @@ from ferrule.llvm.target import Target
 UNROLL = 4
 # Independent sums that keep two multiply-add units busy through their latency.
 SUMS_IN_FLIGHT = 8
-# How far ahead, in bytes, a tile too short to hide memory's latency asks for its own panel.
+# How far ahead, in bytes, a tile too short to hide memory's latency prefetches its panel.
 STREAM_DISTANCE = 2048
 
 
 @dataclass(frozen=True)
 class MicroTile:
+    """The shape of a micro-kernel: MR is `rows`, and NR is `width`, which is `vectors` registers of `lanes`."""
+
     arithmetic: GemmTypes
     rows: int
     vectors: int
@@ -38,7 +47,7 @@ class MicroTile:
     # Elements between one step of the depth and the next: in a row, and in the panel (None if given at run time).
     row_step: int = 1
     panel_step: int | None = None
-    # Cache lines that it asks for ahead of time, in each `UNROLL` steps.
+    # Cache lines that it prefetches in each `UNROLL` steps.
     fetches: int = 0
     # Panels are padded with zeros to a multiple of this many steps.
     step_multiple: int = 1
@@ -55,7 +64,7 @@ class MicroTile:
         return replace(self, arithmetic=GemmTypes.plain(FLOAT32), row_step=1, panel_step=self.width)
 
     def fetching(self, tiles: int) -> MicroTile:
-        """Asking for enough that `tiles` such tiles together fetch as much as each one reads."""
+        """With enough prefetches that `tiles` such tiles together bring in one panel while they read another."""
         assert self.panel_step is not None
         lines = UNROLL * self.panel_step * self.arithmetic.panels.itemsize / CACHE_LINE
         return replace(self, fetches=next(count for count in (1, 2, 4, 6) if count * tiles >= lines or count == 6))
@@ -69,7 +78,7 @@ def _shapes(target: Target, arithmetic: GemmTypes) -> list[tuple[int, int]]:
         return [(5, 4), (6, 3), (8, 2), (8, 1)]
     if target.registers >= 32:
         return [(6, 4), (8, 3), (8, 2), (8, 1)]
-    # Grouped products need a register of their own, which 4 by 3 does not leave.
+    # Dot products need a register of their own, which 4 by 3 does not leave.
     return [(6, 2), (8, 1)] if arithmetic.group > 1 else [(6, 2), (4, 3), (8, 1)]
 
 
@@ -176,10 +185,8 @@ def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
 def widening_function(tile: MicroTile, target: Target) -> str:
     """`main(panel, steps, destination)` writes out part of a narrowed panel in float32."""
     builder, arithmetic = Builder(target, 3), tile.arithmetic
-    panel, destination = (
-        builder.pointer(builder.arguments[0], memory_type(arithmetic.panels)),
-        builder.pointer(builder.arguments[2], FLOAT32),
-    )
+    panel = builder.pointer(builder.arguments[0], memory_type(arithmetic.panels))
+    destination = builder.pointer(builder.arguments[2], FLOAT32)
     with builder.loop(0, builder.arguments[1]) as step:
 
         def write(offset: Any, columns: list[Value]) -> None:
@@ -215,7 +222,7 @@ def _is_zero(index: Index) -> bool:
 
 
 class MicroKernelTable:
-    """The tile functions that one kernel calls: each height that it meets, at full width and at the last panel's."""
+    """The micro-kernels that one kernel calls: one for each MR that it meets, at full NR and at the last panel's."""
 
     def __init__(self, emitter: CpuEmitter, tile: MicroTile, heights: set[int], columns: Size | None = None) -> None:
         self.emitter, self.tile = emitter, tile

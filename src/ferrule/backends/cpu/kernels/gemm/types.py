@@ -1,4 +1,4 @@
-"""The instructions that multiply 32 bits of one row by 32 bits of each column, and add the products to a sum."""
+"""The element types of a GEMM, and the multiply-add or dot-product instruction for each combination."""
 
 from __future__ import annotations
 
@@ -17,13 +17,14 @@ UseOfColumns = Callable[[Any, list[Value]], None]
 
 @dataclass(frozen=True)
 class GemmTypes:
-    """Element types: of the sums, of the rows, and of the panels as they lie in memory.
+    """Element types of the accumulators (`sums`), of A (`rows`), and of B as it lies in memory (`panels`).
 
-    One step of a product covers `group` of its depth. Rows that are narrower than the sums are taken 32 bits at a
-    time, and panels are interleaved to match. If `block` is set, a step is that many codes of `bits` bits with one
-    scale: the panel's bytes hold a float32 scale for each column, a zero point for each, then 32-bit words of codes.
+    One step of the micro-kernel covers `group` elements of K. Dot-product instructions take narrow elements 32 bits at
+    a time, so panels interleave that many of K for each column. `taken` overrides the count, for NEON instructions that
+    take more or fewer.
 
-    `taken` is set where a step takes another count of a row's numbers than fill 32 bits, as some of NEON's do.
+    If `block` is set, B is block-quantised, and a step is that many codes of `bits` bits. The panel's bytes then hold a
+    float32 scale for each column, a zero point for each, and then 32-bit words of codes.
     """
 
     sums: DType

@@ -1,4 +1,10 @@
-"""Concatenation along an inner axis in one pass. Part by part, a large result would go through memory once for each."""
+"""Concatenation along an inner axis in one pass. The result and its parts are matrices with contiguous rows.
+
+    for each block of rows (parallel):
+        for each row: copy that row of every part, or shuffle several short rows together
+
+With one copy for each part, a large result would go through memory once for each.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +36,7 @@ class ConcatKernel(Kernel):
     parts: tuple[View, ...]
 
 
-def _as_interleaving(step: Step) -> ConcatKernel | None:
+def _as_concat(step: Step) -> ConcatKernel | None:
     """The step, if it copies short rows into a large buffer."""
     if not isinstance(step.action, Pointwise) or step.action.store.copied is None:
         return None
@@ -64,12 +70,12 @@ def _joined(first: ConcatKernel, second: ConcatKernel) -> ConcatKernel | None:
     return ConcatKernel(Store.plain(both), first.parts + second.parts)
 
 
-def interleave(plan: Plan) -> Plan:
+def fuse_concats(plan: Plan) -> Plan:
     """Join successive steps that copy into neighbouring columns of one matrix."""
     steps: list[Step] = []
     last = None
     for step in plan.steps:
-        kernel = _as_interleaving(step)
+        kernel = _as_concat(step)
         if kernel and last and (joined := _joined(last, kernel)):
             kernel, step = joined, Step(joined, tuple(dict.fromkeys(steps.pop().origins + step.origins)))
         steps.append(step)

@@ -1,4 +1,10 @@
-"""A formula stored into a view."""
+"""The elementwise kernel: a formula stored into a view. Axes are merged and ordered as the destination lies.
+
+    for each block of rows and run of columns, about `CHUNK` elements together (parallel):
+        for each row, and each vector along it: evaluate and store
+
+A plain copy between layouts uses the shuffles of `layout_copy` where they pay.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +23,20 @@ from ferrule.ir.types import SHORT_FLOATS
 from ferrule.lower.steps import Pointwise
 from ferrule.lower.views import inverse, memory_order, permuted
 
-# Rows in a unit when a row is read across the grain, so that each cache line is used up while it is near.
+# Rows in a unit when an input is transposed, so that each of its cache lines is used up before it is evicted.
 TRANSPOSE_BLOCK = 64
 
 
 def emit_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
     store = in_memory_order(kernel.store)
     shape, source = store.view.shape, store.copied
-    if source is not None and (patch := choose_copy_block(source, store.view, emitter.target.vector_bytes)):
-        return _emit_copy(patch, emitter)
+    if source is not None and (copy_block := choose_copy_block(source, store.view, emitter.target.vector_bytes)):
+        return _emit_copy(copy_block, emitter)
     lanes, cost = emitter.lanes_for(store.epilogue), formula_cost(store.epilogue)
-    across = len(shape) > 1 and any(load.strides[-2] == 1 != load.strides[-1] != 0 for load in store.epilogue.loads)
-    with _each_run(emitter, shape, TRANSPOSE_BLOCK if across else CHUNK, CHUNK, lanes, cost) as (
+    is_transposed = len(shape) > 1 and any(
+        load.strides[-2] == 1 != load.strides[-1] != 0 for load in store.epilogue.loads
+    )
+    with _each_run(emitter, shape, TRANSPOSE_BLOCK if is_transposed else CHUNK, CHUNK, lanes, cost) as (
         position,
         start,
         count,
@@ -41,19 +49,22 @@ def emit_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
             emitter.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
 
 
-def _emit_copy(patch: CopyBlock, emitter: CpuEmitter) -> None:
-    source, short = patch.source, patch.short
+def _emit_copy(copy_block: CopyBlock, emitter: CpuEmitter) -> None:
+    source, short = copy_block.source, copy_block.short
     # The source is read from end to end, since only loads are waited for.
-    outer = [axis for axis in memory_order(source.shape, source.strides) if axis not in patch.axes]
-    shape, back = permuted(source.shape, [*outer, patch.long]), inverse([*outer, *patch.axes])
-    chunk = ceil_divide(4 * CHUNK // source.dtype.itemsize, patch.steps * patch.elements_in_a_step) * patch.steps
-    with _each_run(emitter, shape, chunk, chunk, patch.steps, patch.moves.cost) as (position, start, count):
+    outer = [axis for axis in memory_order(source.shape, source.strides) if axis not in copy_block.axes]
+    shape, back = permuted(source.shape, [*outer, copy_block.long]), inverse([*outer, *copy_block.axes])
+    chunk = (
+        ceil_divide(4 * CHUNK // source.dtype.itemsize, copy_block.steps * copy_block.elements_in_a_step)
+        * copy_block.steps
+    )
+    with _each_run(emitter, shape, chunk, chunk, copy_block.steps, copy_block.moves.cost) as (position, start, count):
 
         def copy(column: Any, steps: int) -> None:
             place = [*position, start + column, *[0] * len(short)]
-            replace(patch, steps=steps).emit(emitter, [place[axis] for axis in back])
+            replace(copy_block, steps=steps).emit(emitter, [place[axis] for axis in back])
 
-        emitter.each_vector(count, patch.steps, copy)
+        emitter.each_vector(count, copy_block.steps, copy)
 
 
 @contextmanager

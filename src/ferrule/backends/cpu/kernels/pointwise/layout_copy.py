@@ -1,8 +1,10 @@
-"""A copy between two layouts, in whole vectors.
+"""A copy between two layouts, by vector loads, shuffles and stores.
 
-A *patch* is some steps of one long axis with all of a few short axes. It is chosen so that it lies in long runs on
-both sides: its runs are loaded, shuffled in registers into the runs of the other side, and stored. So pixels with
-three channels, or every other column, move as quickly as rows do. Elements are only bits here.
+A `CopyBlock` is a few positions of one long axis with all of a few short axes, chosen so that it lies in long
+contiguous runs in both layouts. So pixels with three channels, or every other column, move as quickly as rows do.
+
+    for each block, in the source's memory order (parallel):
+        load its runs, shuffle them into the destination's runs, and store those
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from ferrule.ir.sizes import example, product
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.views import View
 
-# Limits on a patch, which is unrolled.
+# Limits on a `CopyBlock`, whose code is unrolled.
 MAX_VECTORS = 16
 MAX_SHUFFLES = 256
 # The most bytes of the destination's fastest axes that are taken whole.
@@ -152,22 +154,22 @@ def _candidates(source: View, destination: View, lanes: int) -> Iterator[CopyBlo
             continue
         most = size if isinstance(size := shape[long], int) else 2 * lanes
         for steps in {min(1 << power, most) for power in range(lanes.bit_length() + 1)}:
-            patch = CopyBlock(source, destination, long, (*between, *inner), steps, lanes)
-            if lanes // 4 <= steps * patch.elements_in_a_step <= MAX_VECTORS * lanes:
-                yield patch
+            block = CopyBlock(source, destination, long, (*between, *inner), steps, lanes)
+            if lanes // 4 <= steps * block.elements_in_a_step <= MAX_VECTORS * lanes:
+                yield block
 
 
 def choose_copy_block(source: View, destination: View, vector_bytes: int) -> CopyBlock | None:
-    """For views whose axes are in the destination's order. None if no patch beats moving single elements."""
-    patches = [
-        patch
-        for patch in _candidates(source, destination, vector_bytes // source.dtype.itemsize)
-        if patch.moves.shuffles <= MAX_SHUFFLES
+    """For views whose axes are in the destination's order. None if no block beats moving single elements."""
+    blocks = [
+        block
+        for block in _candidates(source, destination, vector_bytes // source.dtype.itemsize)
+        if block.moves.shuffles <= MAX_SHUFFLES
     ]
 
-    def cost_of_an_element(patch: CopyBlock) -> float:
-        return patch.moves.cost / (patch.steps * patch.elements_in_a_step)
+    def cost_of_an_element(block: CopyBlock) -> float:
+        return block.moves.cost / (block.steps * block.elements_in_a_step)
 
     # Longer code must earn the time that it takes to compile.
-    best = min(patches, key=lambda patch: cost_of_an_element(patch) * (MAX_SHUFFLES + patch.moves.cost), default=None)
+    best = min(blocks, key=lambda block: cost_of_an_element(block) * (MAX_SHUFFLES + block.moves.cost), default=None)
     return best if best is not None and cost_of_an_element(best) < 2 else None

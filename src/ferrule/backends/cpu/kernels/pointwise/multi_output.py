@@ -1,4 +1,10 @@
-"""Maps at the end of a plan that walk the same elements, as one pass. An optimizer's new weights and moments do."""
+"""Multi-output fusion: pointwise steps at the end of a plan that walk the same dense buffers run as one pass.
+
+    for each `CHUNK` elements (parallel), and each vector of them:
+        for each output: evaluate and store
+
+An optimizer's update of weights and moments is the usual case. It then reads each gradient once.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +49,7 @@ def emit_multi_output(kernel: MultiOutputPointwise, emitter: CpuEmitter) -> None
 
 
 def _flat(step: Step) -> Store | None:
-    """A map as one axis, if it fills a whole buffer and reads only scalars and whole buffers, in the same order."""
+    """A pointwise step as one axis, if it fills a whole buffer and reads only scalars and whole buffers, in order."""
     if type(step.action) is not Pointwise or any(isinstance(leaf, ErrorSite) for leaf in leaves(step.action)):
         return None
     view, count = step.action.store.view, product(step.action.store.view.shape)
@@ -91,7 +97,7 @@ def _joined(steps: Sequence[Step], stores: list[Store], mentions: Counter[Buffer
 
 
 def fuse_multi_output(plan: Plan) -> Plan:
-    """Each group of maps that share a buffer runs where the last of them stood."""
+    """Each group of pointwise steps that share a buffer runs where the last of them stood."""
     mentions = Counter(buffer for step in plan.steps for buffer in step.buffers)
     steps, tail = list(plan.steps), list[Step]()
     while steps and type(steps[-1].action) is Pointwise:
@@ -101,7 +107,7 @@ def fuse_multi_output(plan: Plan) -> Plan:
     while tail:
         last, *others = tail
         members, stores, tail = [last], [store] if (store := flat[last]) else [], []
-        passed: set[Buffer] = set()  # What a map cannot be moved past, if it writes there.
+        passed: set[Buffer] = set()  # What a step cannot be moved past, if it writes there.
         overwritten: set[Buffer] = set()
         for step in others:
             store = flat[step]

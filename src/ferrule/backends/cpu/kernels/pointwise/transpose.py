@@ -1,4 +1,12 @@
-"""A map that reads one tensor across the grain: squares of it are transposed in registers on their way in."""
+"""Elementwise kernel with one transposed input.
+
+Loading that input along the output's inner axis would touch a cache line per element, so the kernel loads lanes x lanes
+blocks along the input's own inner axis and transposes them in registers.
+
+    for each band of `lanes` rows and `SPAN` columns (parallel):
+        for each block: load, transpose, and store to scratch memory
+        for each row: evaluate the rest of the formula and store
+"""
 
 from __future__ import annotations
 
@@ -20,13 +28,14 @@ SPAN = 128
 
 
 def emit_any_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
+    """Choose between the transposing kernel and the plain one."""
     store = in_memory_order(kernel.store)
     shape, copied = store.view.shape, store.copied
     if copied is not None and choose_copy_block(copied, store.view, emitter.target.vector_bytes):
         return emit_pointwise(kernel, emitter)
     for load in store.epilogue.loads:
-        crosses = 1 in load.strides[:-1] and load.strides[-1] not in (-1, 0, 1) and not load.indexed
-        if crosses and isinstance(load.source, Address) and load.dtype.kind in "if" and load.dtype.itemsize >= 4:
+        is_transposed = 1 in load.strides[:-1] and load.strides[-1] not in (-1, 0, 1) and not load.indexed
+        if is_transposed and isinstance(load.source, Address) and load.dtype.kind in "if" and load.dtype.itemsize >= 4:
             axis = load.strides.index(1)
             if min(example(shape[axis]), example(shape[-1])) >= emitter.target.lanes(load.dtype.itemsize):
                 return _emit_transposing(store, load, axis, emitter)
@@ -51,7 +60,7 @@ def _emit_transposing(store: Store, load: Load, axis: int, emitter: CpuEmitter) 
     source = View(load.source, shape, load.strides).transposed(order)
     *outer, rows, columns = source.shape
     span = min(columns, SPAN) if isinstance(columns, int) else SPAN
-    turned = emitter.scratch(load.dtype, lanes * SPAN)
+    transposed = emitter.scratch(load.dtype, lanes * SPAN)
     grid = (*outer, ceil_divide(columns, span), ceil_divide(rows, lanes))
     with emitter.each_unit(grid, span * (5 + formula_cost(epilogue))) as (*position, piece, band):
         top, left = band * lanes, piece * span
@@ -68,8 +77,8 @@ def _emit_transposing(store: Store, load: Load, axis: int, emitter: CpuEmitter) 
         whole = builder.select(builder.value(height).equals(lanes), width // lanes * lanes, 0)
         with builder.loop(0, whole, lanes) as start:
             for row, vector in enumerate(_transposed([read(0, start + lane, lanes) for lane in range(lanes)])):
-                turned[start + row * SPAN] = vector
+                transposed[start + row * SPAN] = vector
         with builder.loop(whole, width) as column, builder.loop(0, height) as row:
-            turned[row * SPAN + column] = read(row, column, 1)
+            transposed[row * SPAN + column] = read(row, column, 1)
         with builder.loop(0, height) as row:
-            EpilogueWriter(emitter, store, [*position, top + row]).copy(turned + row * SPAN, left, width)
+            EpilogueWriter(emitter, store, [*position, top + row]).copy(transposed + row * SPAN, left, width)

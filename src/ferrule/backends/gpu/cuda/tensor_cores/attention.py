@@ -1,4 +1,12 @@
-"""Attention on tensor cores. A warp takes 16 queries through blocks of keys, and their scores never leave registers."""
+"""Flash attention on tensor cores. Scores never leave registers.
+
+for each head and 64 queries (one thread block, 16 queries to a warp):
+    for each block of keys and values, double-buffered in shared memory:
+        scores = queries @ keys.T (mma), scaled and masked
+        update each query's running maximum and sum, and rescale its results so far
+        results += exp(scores) @ values (mma)
+    divide by the sums; epilogue and store
+"""
 
 from __future__ import annotations
 
@@ -24,7 +32,7 @@ MAX_WIDTH = 128
 
 @dataclass(frozen=True)
 class TensorAttention(BlockedAttention):
-    """Queries, keys and values are short floats, in whole aligned chunks along their last axes."""
+    """Queries, keys and values are 16-bit floats, whose last axes are in whole, aligned 16-byte chunks."""
 
     label = "TensorAttention"
 
@@ -86,7 +94,7 @@ def emit_tensor_attention(kernel: TensorAttention, emitter: GpuEmitter) -> None:
         return result if kernel.keys.shape[-2] % span == 0 else builder.select(key < length, result, -math.inf)
 
     def weigh(dots: Sums, half: int, first: Any) -> None:
-        """Turn one row's dot products into weights, and fade what the row has summed so far."""
+        """Turn one row's dot products into weights, and rescale what the row has summed so far."""
         keys = [lane % 4 * 2 + first + (index // 2 * CHUNK + index % 2) for index in range(len(dots))]
         scores = [score(dot.value, half, key) for dot, key in zip(dots, keys, strict=True)]
         peak = warps.across_row(builder.greatest, reduce(builder.greatest, scores, peaks[half].value))
@@ -112,7 +120,7 @@ def emit_tensor_attention(kernel: TensorAttention, emitter: GpuEmitter) -> None:
         for half in range(2):
             weigh(in_row(dots, half), half, first)
         for key in range(0, span, SIDE):
-            # Two blocks of sums lie in the lanes just as the left side of a product must.
+            # Two blocks of sums lie in the lanes just as the left operand of an `mma` must.
             weights = [variable.value for block in dots[key // CHUNK :][:2] for variable in block]
             square = [warps.pair(*weights[index : index + 2]) for index in range(0, 8, 2)]
             for column in range(0, width, SIDE):

@@ -1,4 +1,13 @@
-"""Matrix products and convolutions on tensor cores, with the next tiles on their way while one is multiplied."""
+"""GEMM, C[M, N] = A[M, K] @ B[K, N], and implicit-GEMM convolution, on tensor cores.
+
+M is `rows`, N is `columns` and K is `terms`. Both operands are 16-bit floats with K contiguous. Sums are float32.
+
+    for each MC x NC block of C (one thread block):
+        for each KC of K, in a pipeline of several stages:
+            start copying a later stage of A and B to shared memory (cp.async)
+            each warp, for each 16 of KC: load fragments (ldmatrix) and multiply (mma)
+        epilogue and store, through shared memory
+"""
 
 from __future__ import annotations
 
@@ -16,7 +25,7 @@ from ferrule.ir.types import INT64, UINT32
 
 
 class TensorTile(NamedTuple):
-    """A group of `down` by `across` warps sums `height` by `width` results, and holds `stages` times `depth` terms."""
+    """MC x NC x KC is `height` x `width` x `depth`, shared by `down` x `across` warps, with `stages` in flight."""
 
     height: int
     width: int
@@ -60,7 +69,7 @@ def tensor_tiles(processors: int, batch: Size, rows: Size, columns: Size) -> lis
 
 @dataclass(frozen=True)
 class TensorCoreGemm(Gemm):
-    """`right` is (*batch, columns, terms). Both sides are short floats, in aligned chunks along their last axes."""
+    """`right` is (*batch, columns, terms). The last axis of both operands is in whole, aligned 16-byte chunks."""
 
     label = "TensorCoreGemm"
 

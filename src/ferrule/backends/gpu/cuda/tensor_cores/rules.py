@@ -1,4 +1,4 @@
-"""Which products, convolutions and attentions go to the tensor cores, and how their operands are laid out."""
+"""Which GEMMs, convolutions and attentions go to the tensor cores, and how their operands are laid out."""
 
 from __future__ import annotations
 
@@ -105,10 +105,8 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula | None:
     source, weights = (_in_chunks(lowering, lowering.formulas[each].transposed(order), dtype) for each in node.sources)
     outputs, *window, depth = weights.shape
     flat = lowering.reshaped(Formula.of(weights), (groups, outputs // groups, product(window) * depth))
-    result, slides = (
-        temporary(value.dtype, permuted(value.shape, order)),
-        tuple(window_axes(op, source, [*map(fixed, window)])),
-    )
+    result = temporary(value.dtype, permuted(value.shape, order))
+    slides = tuple(window_axes(op, source, [*map(fixed, window)]))
     strides = (depth * (groups > 1), source.strides[0], *(0 for _ in slides), 1)
     left = View(source.address, (groups, *result.shape[:-1], depth), strides)
     by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))

@@ -1,6 +1,7 @@
-"""What a warp of 32 threads does together: fill tiles of shared memory, multiply them on tensor cores, and finish.
+"""Warp-level building blocks: copies to shared memory, fragment loads, `mma` instructions and the epilogue.
 
-In a product's 16 by 8 sums, lane `l` holds rows `l // 4` and `l // 4 + 8` of the columns `l % 4 * 2` and the next.
+A chunk is 16 bytes, or eight 16-bit floats. A square is a 16 x 16 operand fragment. In a 16 x 8 fragment of sums, lane
+`l` holds rows `l // 4` and `l // 4 + 8` of the columns `l % 4 * 2` and the next.
 """
 
 from __future__ import annotations
@@ -25,7 +26,7 @@ from ferrule.lower.views import Address
 LANES = 32
 # Short floats in the 16 bytes that a thread copies at once, and in one line of what `ldmatrix` reads.
 CHUNK = 8
-# The rows and the depth of one product.
+# The rows and the depth of one `mma`.
 SIDE = 16
 
 # One lane's share of a 16 by 8 block of sums.
@@ -61,7 +62,7 @@ class SharedTile:
         return self.start + 2 * self.rows * self.width
 
     def place(self, row: Any, chunk: Any) -> Any:
-        """Chunks are permuted within each row, so that one chunk of eight rows lies in eight different banks."""
+        """A chunk's byte offset. Rows are swizzled by XOR, so that a column of eight chunks hits different banks."""
         chunks = self.width // CHUNK
         kinds = math.gcd(chunks, 8)
         return self.start + (row * chunks + (row // (8 // kinds) % kinds ^ chunk)) * 16
@@ -130,11 +131,8 @@ class Warps:
         """Add the product of a square and 16 by 8 elements. `right` holds their first 8 terms, then their last."""
         kind = "f16" if self.dtype == FLOAT16 else "bf16"
         if is_turing(self.builder.target):
-            depth, operands, steps = (
-                8,
-                "{$4, $5}, {$6}, {$7, $8, $9, $10}",
-                [(*left[:2], right[0]), (*left[2:], right[1])],
-            )
+            depth, operands = 8, "{$4, $5}, {$6}, {$7, $8, $9, $10}"
+            steps = [(*left[:2], right[0]), (*left[2:], right[1])]
         else:
             depth, operands, steps = 16, "{$4, $5, $6, $7}, {$8, $9}, {$10, $11, $12, $13}", [(*left, *right)]
         text = f"mma.sync.aligned.m16n8k{depth}.row.col.f32.{kind}.{kind}.f32 {{$0, $1, $2, $3}}, {operands};"
