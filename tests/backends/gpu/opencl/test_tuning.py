@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import parser
 from support.models import floats
-from support.opencl import NEEDS_OPENCL, assert_agrees, sample
+from support.opencl import NEEDS_OPENCL, assert_agrees, every_template, sample
 from typer.testing import CliRunner
 
 import ferrule
@@ -70,3 +70,27 @@ def test_a_damaged_file_is_refused_if_named_and_ignored_in_the_cache(text, tmp_p
     monkeypatch.setenv("FERRULE_TUNING", str(file))
     with pytest.raises(UnsupportedError, match="ferrule tune"):
         ferrule.compile(ferrule.load(MODEL), "opencl")
+
+
+def test_a_file_of_the_first_release_keeps_its_effect(tmp_path, monkeypatch):
+    """These are the keys that it wrote for this graph, each with a choice that is not the default."""
+    groups = [
+        "BlockedAttention float32 2x19x5",
+        "Map float32 19x37",
+        "Merging float32 19x37",
+        "Ranking int64 2x19x6",
+        "Reduction float32 3x2x19",
+        "RowWise float32 3x37",
+        "RunningTotal float32 2x19x6",
+        "Window float32 1x6x5x18",
+    ]
+    tiles = ["Convolution float32,float32 1x30x27x18", "Product float32,float32 1x19x37x9"]
+    stored = dict.fromkeys(groups, (32,)) | dict.fromkeys(tiles, (2, 2, 4, 4, 8))
+    graph, feeds = every_template()
+    monkeypatch.setenv("FERRULE_OPENCL_KERNELS", "gpu")
+    device = ferrule.compile(graph, "opencl")._memory.driver.name
+    (file := tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "devices": {device: stored}}))
+    monkeypatch.setenv("FERRULE_TUNING", str(file))
+    program = ferrule.compile(graph, "opencl")
+    assert_agrees(graph, feeds, program)
+    assert {key: program._memory.tuning.given.get(key) for key in stored} == stored
