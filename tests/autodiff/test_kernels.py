@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.autodiff.differences import assert_close
+from support.kernels import kernels_of
 
 import ferrule
 from ferrule import ops
@@ -89,7 +90,7 @@ def test_an_update_is_one_pass():
     )
     expected = feeds["v"] * 0.5 - feeds["g"] * 0.25
     assert_close(program.run(feeds).values(), [feeds["w"] + expected, expected], 1e-6)
-    assert [work.kernel for work, *_ in program._trace(feeds)] == ["Reduction", "MapsTogether"]
+    assert kernels_of(program, feeds) == ["Reduction", "MultiOutputPointwise"]
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -223,7 +223,7 @@ def test_bench_says_what_it_measured_and_where(command):
 def test_bench_profiles_steps_and_saves_a_trace(command, tmp_path, monkeypatch):
     monkeypatch.setattr("ferrule.tooling.profile.STREAM_BYTES", 1 << 20)
     printed = command("bench dense.onnx --seconds 0 --shape 50x4 --profile --trace steps.json")
-    assert re.search(r"(?s)GFLOP/s +GB/s.*Product 50x3 +MatMul, Relu.*this machine's peaks", printed)
+    assert re.search(r"(?s)GFLOP/s +GB/s.*Gemm 50x3 +MatMul, Relu.*this machine's peaks", printed)
     (event,) = json.loads((tmp_path / "steps.json").read_text())["traceEvents"]
     assert (event["ph"], event["args"]["operations"], len(event["args"]["nodes"])) == ("X", 2 * 50 * 4 * 3, 2)
     assert "only generated code" in command("bench dense.onnx --seconds 0 --profile --device reference", status=2)

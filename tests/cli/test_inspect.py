@@ -69,7 +69,7 @@ def test_the_report(inspect):
 def test_the_text(inspect):
     text = inspect("dense.onnx --steps")
     assert "1 x MatMul + Add + Relu" in text and "4.1 kFLOP" in text
-    assert re.search(r'\n +0 .*Product.*Relu "clip"', text) and "not an epilogue: 2 steps read" in text
+    assert re.search(r'\n +0 .*Gemm.*Relu "clip"', text) and "not an epilogue: 2 steps read" in text
     assert "FLOP" not in inspect("dense.onnx --static")
 
 

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from support.decoder import LINKS, decoder
+from support.kernels import steps_of
 from support.models import floats
 
 import ferrule
@@ -33,7 +34,7 @@ def test_a_token_copies_no_cache_and_compiles_nothing():
     for tokens in [[1] * 200, *[[2]] * 400]:
         program.run({"tokens": tokens})
     assert program.compilations == 2
-    assert max(np.prod(work.shape) for work, _, _ in program._trace({"tokens": [3]})) <= 32
+    assert max(np.prod(work.shape) for work in steps_of(program, {"tokens": [3]})) <= 32
 
 
 def test_one_token_gets_code_of_its_own_after_several_prompts():

@@ -57,7 +57,8 @@ def test_kernels_write_straight_into_a_concatenation():
 
 
 def test_of_two_kernels_the_later_takes_the_epilogue():
-    first, second = lowered(lambda x, w, other: x @ w - x @ other, X, W, OTHER)
+    first, second = lowered(lambda x, w, other: x @ w - x[:, :3] @ other[:3], X, W, OTHER)
+    assert (first.action.left.shape, second.action.left.shape) == ((6, 6), (6, 3))
     assert not first.action.store.epilogue.computes
     assert [load.source for load in second.action.store.epilogue.loads] == [first.action.store.view.address]
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from support.arm.emulator import on_arm
 from support.comparing import compile_for, difference
+from support.kernels import kernels_of
 from support.models import floats
 from support.op_rows import oracles
 
@@ -235,19 +236,19 @@ def filled_in_turns(*parts):
 @pytest.mark.parametrize(
     ("build", "kernels"),
     [
-        (lambda x: ops.reorg(x, 2), ["Map"]),
-        (lambda x: ops.reorg(x, 2, "NHWC"), ["Map"]),
-        (lambda x: ops.reorg(ops.exp(x), 2), ["Map"]),
-        (lambda x: ops.exp(ops.reorg(x, 2)), ["Map"]),
-        (lambda x: ops.exp(ops.reorg(x[..., :4], 2)), ["Map"] * 2),  # One pass would have vectors of two lanes.
-        (lambda x: ops.concat([ops.reorg(y, 2, "NHWC") for y in (x, x[::-1])], 3), ["Map"] * 2),
-        (lambda x: filled_in_turns(*(ops.relu(x @ floats(32, 8, seed=seed)) for seed in range(4))), ["Product"] * 4),
+        (lambda x: ops.reorg(x, 2), ["Pointwise"]),
+        (lambda x: ops.reorg(x, 2, "NHWC"), ["Pointwise"]),
+        (lambda x: ops.reorg(ops.exp(x), 2), ["Pointwise"]),
+        (lambda x: ops.exp(ops.reorg(x, 2)), ["Pointwise"]),
+        (lambda x: ops.exp(ops.reorg(x[..., :4], 2)), ["Pointwise"] * 2),  # One pass would have two-lane vectors.
+        (lambda x: ops.concat([ops.reorg(y, 2, "NHWC") for y in (x, x[::-1])], 3), ["Pointwise"] * 2),
+        (lambda x: filled_in_turns(*(ops.relu(x @ floats(32, 8, seed=seed)) for seed in range(4))), ["Gemm"] * 4),
     ],
 )
 def test_neighbours_absorb_the_copy(build, kernels, monkeypatch):
     x = floats(2, 4, 6, 32)
     program, feeds = program_for(lambda x: [build(x)], [x], "host", monkeypatch)
-    assert [work.kernel for work, _, _ in program._trace(feeds)] == kernels
+    assert kernels_of(program, feeds) == kernels
     assert difference(program.run(feeds)["y0"], run(lambda x: [build(x)], [x], "reference", monkeypatch)[0]) is None
 
 

@@ -83,6 +83,8 @@ class Memory(dict):
 class MatMul(Kernel):
     """The one kernel of the smallest device that has epilogues."""
 
+    label = "MatMul"
+
     left: View
     right: View
 

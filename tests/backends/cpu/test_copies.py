@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support.arm.emulator import on_arm
 from support.comparing import compile_for
+from support.kernels import kernels_of
 
 import ferrule
 from ferrule import ops
@@ -70,4 +71,4 @@ def test_short_rows_are_concatenated_in_one_pass(dtype, widths, target, monkeypa
         feeds = {name: rng.integers(0, 250, (rows, x.shape[1])).astype(dtype) for name, x in graph.inputs.items()}
         np.testing.assert_array_equal(program.run(feeds)["y"], np.hstack([x[:, 1:] for x in feeds.values()]))
     if target == "host":
-        assert {work.kernel for work, _, _ in program._trace(feeds)} == {"Interleaving"}
+        assert set(kernels_of(program, feeds)) == {"ConcatKernel"}

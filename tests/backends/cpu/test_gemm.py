@@ -1,10 +1,11 @@
-"""Products at sizes that reach every way of blocking, in every arithmetic, against NumPy in float64 or int64."""
+"""Gemms at sizes that reach every way of blocking, in every arithmetic, against NumPy in float64 or int64."""
 
 import ml_dtypes
 import numpy as np
 import pytest
 from support.comparing import compile_for, difference
 from support.gemm import convolved, extremes
+from support.kernels import kernels_of
 from support.models import floats
 
 import ferrule
@@ -22,7 +23,7 @@ def program_for(build, dtype, shape, target, monkeypatch):
 
 
 def kernels(program, x):
-    return {work.kernel for work, _, _ in program._trace({"x": x})}
+    return set(kernels_of(program, {"x": x}))
 
 
 @on_each_target
@@ -35,7 +36,7 @@ def test_deep_and_wide_matrices(depth, columns, exact_in, target, monkeypatch):
         x = floats(rows, depth, seed=rows)
         assert difference(program.run({"x": x})["y"], np.maximum(x @ np.float64(weights) + 1, 0).astype("f")) is None
     narrowed = "" if exact_in is np.float32 else f" {np.dtype(exact_in).name}"
-    assert f"Product{narrowed}" in kernels(program, x)
+    assert f"Gemm{narrowed}" in kernels(program, x)
 
 
 def test_narrowing_changes_no_bit(monkeypatch):
@@ -45,7 +46,7 @@ def test_narrowing_changes_no_bit(monkeypatch):
     narrow, wide = (
         program_for(lambda x, w=w: x @ w, np.float32, x.shape, "host", monkeypatch) for w in (weights, spoilt)
     )
-    assert (kernels(narrow, x), kernels(wide, x)) == ({"Product bfloat16"}, {"Product"})
+    assert (kernels(narrow, x), kernels(wide, x)) == ({"Gemm bfloat16"}, {"Gemm"})
     np.testing.assert_array_equal(narrow.run({"x": x})["y"][:, :-1], wide.run({"x": x})["y"][:, :-1])
 
 
@@ -69,8 +70,8 @@ def test_integer_products_are_exact(dtype, zero, target, monkeypatch):
     for rows in (1, 40, 100, 3):
         x = extremes(dtype, rows, 203)
         np.testing.assert_array_equal(program.run({"x": x})["y"], (np.int64(x) - zero) @ matrix)
-    expected = "MatrixProduct int8" if target == "amx-shaped" else "Product int"
-    assert any(expected in name for name in kernels(program, x))
+    expected = "AmxGemm int8" if target == "amx-shaped" else ("Gemm int", "AmxGemm int")
+    assert any(name.startswith(expected) for name in kernels(program, x))
 
     for channels in (3, 22):
         x, weights = extremes(dtype, 2, channels, 9, 8), extremes(np.int8, 35, channels, 3, 3).astype(np.int32)
@@ -94,7 +95,7 @@ def test_block_quantized_weights_stay_packed(bits, block, depth, target, monkeyp
     for rows in (1, 20, 5, 33):
         x = floats(rows, depth)
         assert difference(program.run({"x": x})["y"], (x @ weights.T).astype("f")) is None
-    assert f"Product {bits}-bit" in kernels(program, x)
+    assert f"Gemm {bits}-bit" in kernels(program, x)
 
 
 @pytest.mark.parametrize("target", ["avx512-shaped", "amx-shaped", "host"])

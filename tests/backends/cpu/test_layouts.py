@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from support.kernels import steps_of, uses
 from support.models import floats
 
 import ferrule
@@ -11,7 +12,7 @@ from ferrule import ops
 def run_and_trace(build, shape, x):
     parameter = ferrule.parameter("x", x.dtype, shape)
     program = ferrule.compile(ferrule.Graph([parameter], {"y": build(parameter)}))
-    return program, [work for work, _, _ in program._trace({"x": x})]
+    return program, steps_of(program, {"x": x})
 
 
 @pytest.mark.parametrize("groups", [1, 4, 12])
@@ -26,7 +27,7 @@ def test_group_norm_after_a_convolution_keeps_channels_last(groups, offset):
         return ops.reshape(ops.normalize(rows, 2, 1e-3) + np.zeros((groups, 1), "f"), image.shape)
 
     program, steps = run_and_trace(build, ["n", 5, "h", "w"], floats(2, 5, 6, 7))
-    assert "RowWise" not in {work.kernel for work in steps}
+    assert not uses("RowNormalize", steps)
     assert sum(np.prod(work.shape) == 2 * 24 * 6 * 7 for work in steps) == 2
     for batch, height, width in [(2, 6, 7), (1, 41, 37), (3, 1, 2), (0, 3, 3)]:
         x = floats(batch, 5, height, width)
@@ -37,7 +38,9 @@ def test_group_norm_after_a_convolution_keeps_channels_last(groups, offset):
         np.testing.assert_allclose(found, wanted.reshape(image.shape), atol=1e-3 if offset else 2e-5)
 
 
-@pytest.mark.parametrize(("filters", "kernel"), [(2, "Window"), (3, "Window"), (4, "Window"), (5, "Product")])
+@pytest.mark.parametrize(
+    ("filters", "kernel"), [(2, "DepthwiseWindow"), (3, "DepthwiseWindow"), (4, "DepthwiseWindow"), (5, "Gemm")]
+)
 def test_several_filters_for_each_channel(filters, kernel):
     weights = floats(7 * filters, 1, 3, 3, seed=1)
 
@@ -45,7 +48,7 @@ def test_several_filters_for_each_channel(filters, kernel):
         return ops.conv(ops.relu(x), ops.constant(weights), strides=2, before=1, after=1, groups=7)
 
     program, steps = run_and_trace(build, ["n", 7, "h", "w"], floats(2, 7, 6, 9))
-    assert {work.kernel for work in steps} == {"Map", kernel}
+    assert {work.kernel for work in steps} == {"Pointwise", kernel}
     for shape in [(2, 7, 6, 9), (1, 7, 1, 1), (3, 7, 11, 4)]:
         x = floats(*shape)
         padded = np.pad(np.maximum(np.float64(x), 0).repeat(filters, 1), [(0, 0), (0, 0), (1, 1), (1, 1)])
@@ -67,8 +70,8 @@ def test_attention_that_clears_nan_does_not_copy_repeated_heads(spoilt):
     k, v = (ferrule.parameter(name, np.float32, keys.shape) for name in feeds)
     shares = ops.softmax(ops.constant(queries) @ ops.move_axis(repeated(k), -1, -2) + mask)
     program = ferrule.compile(ferrule.Graph([k, v], {"y": ops.where(ops.is_nan(shares), 0, shares) @ repeated(v)}))
-    steps = [work for work, _, _ in program._trace(feeds)]
-    assert "BlockedAttention" in {work.kernel for work in steps}
+    steps = steps_of(program, feeds)
+    assert uses("BlockedAttention", steps)
     assert max(np.prod(work.shape) for work in steps) <= values.size
     with np.errstate(all="ignore"):
         weights = np.exp(queries @ np.float64(keys).repeat(3, 1).swapaxes(-1, -2) + mask)

@@ -58,10 +58,6 @@ def graph_of(function, *arrays):
     return ferrule.Graph(inputs, {"y": function(*inputs)}), feeds
 
 
-def kernels_of(program, feeds):
-    return [work.kernel for work, _, _ in program._trace(feeds)]
-
-
 def relative_error(found, wanted):
     assert found.shape == wanted.shape
     found, wanted = found.astype(np.float64), wanted.astype(np.float64)

@@ -14,12 +14,12 @@ from support.cuda.running import (
     TURING,
     graph_of,
     is_real,
-    kernels_of,
     on,
     relative_error,
     row_faults,
     sample,
 )
+from support.kernels import kernels_of
 from support.onnx_ops.listed_cases import LISTED
 from support.onnx_ops.node_cases import load_cases, run_case
 from support.op_rows.building import ROWS

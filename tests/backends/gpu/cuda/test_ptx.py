@@ -11,8 +11,9 @@ from support.op_rows.building import ROWS
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.gpu.cuda import device, gemm
+from ferrule.backends.gpu.cuda import device
 from ferrule.backends.gpu.cuda.printer import KERNEL_NAME
+from ferrule.backends.gpu.cuda.tensor_cores import gemm
 
 pytestmark = pytest.mark.ptx
 # Turing, Ampere, Ada, Hopper and both kinds of Blackwell.

@@ -5,12 +5,13 @@ import re
 import numpy as np
 import pytest
 from support.comparing import difference
-from support.cuda.running import AMPERE, REAL, TURING, graph_of, is_real, kernels_of, on, relative_error, sample
+from support.cuda.running import AMPERE, REAL, TURING, graph_of, is_real, on, relative_error, sample
+from support.kernels import kernels_of, steps_of, uses
 
 import ferrule
 from ferrule import ops
 from ferrule.backends.gpu.cuda import device
-from ferrule.backends.gpu.cuda import gemm as product
+from ferrule.backends.gpu.cuda.tensor_cores import gemm
 from ferrule.errors import IndexRangeError, RunError, UnsupportedError
 from ferrule.ir.types import BFLOAT16, FLOAT16, FLOAT32
 from ferrule.ops.elementwise import FUNCTIONS
@@ -37,9 +38,9 @@ def assert_exact(graph, feeds, **options):
 
 
 @on(TURING, AMPERE, REAL)
-@pytest.mark.parametrize("tile", product.TILES, ids=lambda tile: "-".join(map(str, tile)))
+@pytest.mark.parametrize("tile", gemm.TILES, ids=lambda tile: "-".join(map(str, tile)))
 def test_every_tile(tile, card, trusted, monkeypatch):
-    monkeypatch.setattr(product, "TILES", [tile])
+    monkeypatch.setattr(gemm, "TILES", [tile])
     rows, terms, columns = tile.height + 3, tile.depth * (tile.stages + 1) + 8, tile.width + 8
     assert_exact(*graph_of(lambda a, b, c: a @ b + c, whole(rows, terms), whole(terms, columns), whole(columns)))
     assert is_real(card) or card.bank_conflicts == 0
@@ -107,7 +108,7 @@ def test_bfloat16_uses_tensor_cores_from_sm_80_on(card):
     graph, feeds = graph_of(ops.matmul, whole(5, 24, dtype=BFLOAT16), whole(24, 8, dtype=BFLOAT16))
     program = ferrule.compile(graph, "cuda")
     np.testing.assert_array_equal(program.run(feeds)["y"].astype(FLOAT32), whole(5, 24) @ whole(24, 8))
-    assert ("TensorProduct" in kernels_of(program, feeds)) == (card.capability >= (8, 0))
+    assert uses("TensorCoreGemm", steps_of(program, feeds)) == (card.capability >= (8, 0))
 
 
 @on(AMPERE, REAL)

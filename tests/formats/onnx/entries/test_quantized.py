@@ -1,12 +1,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from ferrule.formats.onnx.entries.gguf import FORMATS
 from onnx import helper
 from support.onnx_ops.layers import product
 from support.onnx_ops.samples import DEVICES, Draw, Sample, Stored, assert_close, check, onnx_reference, seeds
 
 from ferrule.errors import ShapeError, UnsupportedError
+from ferrule.formats.onnx.entries.contrib.gguf import FORMATS
 
 
 def grid(draw):
