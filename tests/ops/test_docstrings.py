@@ -4,7 +4,5 @@ from ferrule import ops
 
 
 def test_every_public_function_has_a_docstring():
-    # Functions that are made from the table of elementwise functions have no definition to hold one.
-    defined = [name for name in ops.__all__ if getattr(ops, name).__name__ == name]
-    assert {"conv", "softmax", "reduce_sum"} <= set(defined)
-    assert [name for name in defined if not (getattr(ops, name).__doc__ or "").strip()] == []
+    assert {"conv", "softmax", "add"} <= set(ops.__all__)
+    assert [name for name in ops.__all__ if not (getattr(ops, name).__doc__ or "").strip()] == []

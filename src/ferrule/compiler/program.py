@@ -174,7 +174,7 @@ class Program:
         if missing := [name for name in absent if name not in stored and name not in optional]:
             raise missing_inputs(missing)
         if stored:
-            source = source.derived(f"constants {stored}", partial(_with_constants, names=stored))
+            source = source.derived(f"constants {stored}", partial(with_constants, names=stored))
         fed = [(name, value.type) for name, value in source.inputs.items() if name not in optional]
         inputs = [(name, type, type.dtype if isinstance(type, TensorType) else None) for name, type in fed]
         run: Callable[[Sequence[Any], StopTest], list[Any]]
@@ -240,7 +240,7 @@ def _with_empty_optionals(
     return run([None if is_empty else next(given) for is_empty in empty], stop)
 
 
-def _with_constants(graph: Graph, names: Sequence[str]) -> Graph:
+def with_constants(graph: Graph, names: Sequence[str]) -> Graph:
     sizes: dict[Symbol, Size] = {}
     for name in names:
         value = graph.inputs.pop(name)

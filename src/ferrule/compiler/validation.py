@@ -8,7 +8,7 @@ import numpy as np
 
 from ferrule.backends.device import Device
 from ferrule.compiler.feeds import unknown_name
-from ferrule.compiler.program import Options, Shapes, _with_constants
+from ferrule.compiler.program import Options, Shapes, with_constants
 from ferrule.compiler.specialize import NeedsInputValues, Specializer
 from ferrule.compiler.stage import substituted
 from ferrule.errors import FeedError, FerruleError, GraphError
@@ -36,7 +36,7 @@ def validate(graph: Graph, device: str = "cpu", *, shapes: Shapes | None = None)
         target = cpu  # What is wrong with the graph itself can still be found.
     graph, shapes = graph.copy(), shapes or {}
     stored = [name for name, value in graph.inputs.items() if getattr(value.op, "default", None) is not None]
-    graph = _with_constants(graph, [name for name in stored if name not in shapes])
+    graph = with_constants(graph, [name for name in stored if name not in shapes])
     for node in _specialized(graph, shapes, cpu, problems):
         # A device that lacks some feature has a `problem` method. What it does not support at all is a host op.
         if hasattr(target, "problem") and target.supports(node) and (problem := target.problem(node)):

@@ -282,27 +282,66 @@ def as_values(a: Any, b: Any) -> list[Output]:
     return _in_one_type(a, b, _arithmetic_type)
 
 
-def _unary(function: str) -> Callable[[Output], Output]:
-    return Elementwise(function).__call__
+def _documented(function: Callable[..., Output], name: str, doc: str) -> Callable[..., Output]:
+    function.__name__, function.__qualname__, function.__doc__ = name, name, doc
+    return function
 
 
-def _binary(function: str) -> Callable[[Any, Any], Output]:
+def _unary(function: str, doc: str) -> Callable[[Output], Output]:
+    op = Elementwise(function)
+    return _documented(lambda x: op(x), function, doc)
+
+
+def _binary(function: str, doc: str) -> Callable[[Any, Any], Output]:
     op, row = Elementwise(function), FUNCTIONS[function]
     # Functions that only choose among elements, or work on bits, keep the type.
     choose = _comparison_type if row.compares else _arithmetic_type if row.kinds == "if" else None
-    return lambda a, b: op(*_in_one_type(a, b, choose))
+    return _documented(lambda a, b: op(*_in_one_type(a, b, choose)), function, doc)
 
 
-negative, absolute, sign, bitwise_not = map(_unary, ["negative", "absolute", "sign", "bitwise_not"])
-floor, ceil, round, sqrt = map(_unary, ["floor", "ceil", "round", "sqrt"])
-exp, expm1, log, log1p, sigmoid, erf = map(_unary, ["exp", "expm1", "log", "log1p", "sigmoid", "erf"])
-sin, cos, tan, sinh, cosh, tanh = map(_unary, ["sin", "cos", "tan", "sinh", "cosh", "tanh"])
-asin, acos, atan, asinh, acosh, atanh = map(_unary, ["asin", "acos", "atan", "asinh", "acosh", "atanh"])
-add, subtract, multiply, divide = map(_binary, ["add", "subtract", "multiply", "divide"])
-remainder, modulo, power, maximum, minimum = map(_binary, ["remainder", "modulo", "power", "maximum", "minimum"])
-equal, less, less_equal = map(_binary, ["equal", "less", "less_equal"])
-bitwise_and, bitwise_or, bitwise_xor = map(_binary, ["bitwise_and", "bitwise_or", "bitwise_xor"])
-shift_left, shift_right = map(_binary, ["shift_left", "shift_right"])
+negative = _unary("negative", "`-x`.")
+absolute = _unary("absolute", "The magnitude of each element.")
+sign = _unary("sign", "-1, 0 or 1, by the sign of each element.")
+bitwise_not = _unary("bitwise_not", "Each bit inverted; for booleans, logical not.")
+floor = _unary("floor", "Each element rounded down.")
+ceil = _unary("ceil", "Each element rounded up.")
+round = _unary("round", "The nearest whole number, ties to even.")
+sqrt = _unary("sqrt", "The square root of each element.")
+exp = _unary("exp", "e to the power of each element.")
+expm1 = _unary("expm1", "`exp(x) - 1`, accurate near 0.")
+log = _unary("log", "The natural logarithm of each element.")
+log1p = _unary("log1p", "`log(1 + x)`, accurate near 0.")
+sigmoid = _unary("sigmoid", "`1 / (1 + exp(-x))`.")
+erf = _unary("erf", "The error function of each element.")
+sin = _unary("sin", "The sine of angles in radians.")
+cos = _unary("cos", "The cosine of angles in radians.")
+tan = _unary("tan", "The tangent of angles in radians.")
+sinh = _unary("sinh", "The hyperbolic sine of each element.")
+cosh = _unary("cosh", "The hyperbolic cosine of each element.")
+tanh = _unary("tanh", "The hyperbolic tangent of each element.")
+asin = _unary("asin", "The inverse sine, in radians.")
+acos = _unary("acos", "The inverse cosine, in radians.")
+atan = _unary("atan", "The inverse tangent, in radians.")
+asinh = _unary("asinh", "The inverse hyperbolic sine of each element.")
+acosh = _unary("acosh", "The inverse hyperbolic cosine of each element.")
+atanh = _unary("atanh", "The inverse hyperbolic tangent of each element.")
+add = _binary("add", "`a + b`.")
+subtract = _binary("subtract", "`a - b`.")
+multiply = _binary("multiply", "`a * b`.")
+divide = _binary("divide", "`a / b`. Integers round toward zero.")
+remainder = _binary("remainder", "The remainder of `a / b`, with the sign of `a`.")
+modulo = _binary("modulo", "The remainder of `a / b`, with the sign of `b`.")
+power = _binary("power", "`a` to the power of `b`.")
+maximum = _binary("maximum", "The larger of each pair, or NaN if either is.")
+minimum = _binary("minimum", "The smaller of each pair, or NaN if either is.")
+equal = _binary("equal", "Whether `a == b`, for each element.")
+less = _binary("less", "Whether `a < b`, for each element.")
+less_equal = _binary("less_equal", "Whether `a <= b`, for each element.")
+bitwise_and = _binary("bitwise_and", "The bits set in both; for booleans, logical and.")
+bitwise_or = _binary("bitwise_or", "The bits set in either; for booleans, logical or.")
+bitwise_xor = _binary("bitwise_xor", "The bits set in exactly one.")
+shift_left = _binary("shift_left", "`a` shifted left by `b` bits.")
+shift_right = _binary("shift_right", "`a` shifted right by `b` bits.")
 
 
 def where(condition: Output, then: Any, otherwise: Any) -> Output:

@@ -10,10 +10,10 @@ from ferrule.backends.cpu.packing import Weights
 from ferrule.backends.cpu.table import StepTable
 from ferrule.backends.device import compiling
 from ferrule.ir import Graph, Node
-from ferrule.ir.types import NATIVE_TYPES
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target, current_target
 from ferrule.lower.steps import Plan
+from ferrule.lower.support import supports
 from ferrule.runtime.arenas import Arenas, WeightSpace
 from ferrule.runtime.pool import MAX_THREADS
 from ferrule.runtime.system import may_use_matrix_registers, usable_cores
@@ -46,7 +46,7 @@ class Cpu:
         self.identity = repr((self.target, self.threads, half, self.winograd, self.has_amx))
 
     def supports(self, node: Node) -> bool:
-        return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
+        return supports(node)
 
     def plan(self, graph: Graph) -> Plan:
         from ferrule.backends.cpu.planning import plan

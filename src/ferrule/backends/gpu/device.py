@@ -21,6 +21,7 @@ from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Graph, Node
 from ferrule.ir.types import FLOAT64, NATIVE_TYPES
 from ferrule.lower.lowering import lower
+from ferrule.lower.support import supports
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, quantized_product
@@ -40,7 +41,7 @@ class Gpu(Accelerator):
         self.identity = repr((driver.name, self.target, half, digest(repr(sorted(self.tuning.chosen.items())))))
 
     def supports(self, node: Node) -> bool:
-        return not node.op.opaque and all(value.type.dtype in NATIVE_TYPES for value in (*node.sources, *node.outputs))
+        return supports(node)
 
     def problem(self, node: Node) -> str | None:
         """Why a node that `supports` accepts still cannot be built for this device."""

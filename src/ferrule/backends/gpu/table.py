@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -13,14 +13,11 @@ from ferrule.backends.device import StepInfo
 from ferrule.backends.gpu.codegen import Generator, Launch
 from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import REPORT
-from ferrule.backends.gpu.kernels.attention import BlockedAttention
-from ferrule.backends.gpu.kernels.gemm import Gemm
 from ferrule.backends.profile import step_info
 from ferrule.ir import Array, DType, Shape, Size
-from ferrule.ir.sizes import product
 from ferrule.lower.formula import ErrorSite
 from ferrule.lower.memory import lifetimes
-from ferrule.lower.steps import Kernel, Plan, Repeat, Step
+from ferrule.lower.steps import Kernel, Plan, Repeat
 from ferrule.lower.views import Address, Buffer
 
 Kind: TypeAlias = Literal["input", "output", "constant", "temporary", "cursor", "report"]
@@ -111,16 +108,6 @@ class _Writer:
         return Loop(repeat.trips, tuple(cursors), [])
 
 
-def _work(kernel: Kernel, step: Step) -> StepInfo:
-    work, shape = step_info(kernel, step), kernel.store.view.shape
-    if isinstance(kernel, Gemm):
-        return replace(work, operations=2 * kernel.terms * product(shape))
-    if isinstance(kernel, BlockedAttention):
-        length, depth = kernel.keys.shape[-2:]
-        return replace(work, operations=2 * product(shape[:-1]) * length * (depth + shape[-1]))
-    return work
-
-
 def write_table(plan: Plan, generator: Generator) -> LaunchTable:
     launches = {step: generator.launch(step.action) for step in plan.steps if isinstance(step.action, Kernel)}
     for step, launch in launches.items():
@@ -128,7 +115,7 @@ def write_table(plan: Plan, generator: Generator) -> LaunchTable:
     writer, loop = _Writer(plan), None
     for step in plan.steps:
         if isinstance(step.action, Kernel):
-            entry = writer.entry(launches[step], _work(step.action, step))
+            entry = writer.entry(launches[step], step_info(step.action, step))
             (loop.body if loop else writer.table.steps).append(entry)
         elif isinstance(step.action, Repeat):
             writer.table.steps.append(loop := writer.loop(step.action))
