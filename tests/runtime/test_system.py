@@ -76,7 +76,7 @@ import ctypes, json, os, threading
 first = {{min(os.sched_getaffinity(0))}}
 {pin}
 import ferrule
-from as_a_user import floats
+from support.models import floats
 from ferrule.runtime.system import allowed_processors
 
 before = set(os.listdir("/proc/self/task"))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable
 from functools import cache
 from typing import Any, TypeVar
@@ -50,6 +51,7 @@ class _World(Ranks):
         def end_all(*error: Any) -> None:  # The others would wait for ever in their next sum.
             report(*error)
             sys.stderr.flush()
+            time.sleep(0.2)  # The launcher drops whatever it has not yet passed on when a rank aborts.
             mpi.COMM_WORLD.Abort(1)
 
         sys.excepthook = end_all

@@ -109,7 +109,7 @@ def test_damaged_safetensors(tmp_path):
 # The system ends the process, with no chance to clean up, when a file passes a given size.
 KILLED_WHILE_SAVING = """
 import resource, signal, sys, ferrule
-from files.samples import dense_bytes
+from support.sample_graphs import dense_bytes
 from ferrule.formats.onnx import export
 graph = ferrule.load(dense_bytes(300, seed=1))
 export.MOST_INLINE_BYTES = int(sys.argv[2])

@@ -8,7 +8,7 @@ import pytest
 from support.arm import emulator
 from support.arm.emulator import arm_target, on_arm
 from support.comparing import compile_for, difference
-from support.gemm import extremes
+from support.gemm import convolved, extremes
 from support.models import floats
 
 import ferrule
@@ -79,8 +79,8 @@ def test_integer_products_are_exact(dtype, zero, depth, target, monkeypatch):
     arrays = {name: extremes(dtype, *shape) for name, shape in arrays.items()}
     inputs = [ferrule.parameter(name, dtype, array.shape) for name, array in arrays.items()]
     tall, row, image = (ops.cast(x, np.int32) - zero for x in inputs)
-    convolved = ops.conv(image, ops.constant(np.int32(taps)), strides=2, before=1, after=1)
-    graph = ferrule.Graph(inputs, {"a": tall @ np.int32(matrix), "b": row @ np.int32(matrix), "c": convolved})
+    windows = ops.conv(image, ops.constant(np.int32(taps)), strides=2, before=1, after=1)
+    graph = ferrule.Graph(inputs, {"a": tall @ np.int32(matrix), "b": row @ np.int32(matrix), "c": windows})
     found = compile_for(graph, target, monkeypatch).run(arrays)
     tall, row, image = (np.int64(array) - zero for array in arrays.values())
     np.testing.assert_array_equal(found["a"], tall @ matrix)

@@ -209,7 +209,7 @@ def test_training_steps():
 @on(AMPERE, REAL)
 def test_bad_values_are_errors_and_the_program_goes_on():
     x, i = ferrule.parameter("x", np.int32, [70]), ferrule.parameter("i", np.int64, [70])
-    program = ferrule.compile(ferrule.Graph([x, i], {"y": ops.reduce_sum(700 / ops.take(x, i))}), "cuda")
+    program = ferrule.compile(ferrule.Graph([x, i], {"y": ops.reduce_sum(700 // ops.take(x, i))}), "cuda")
     good = {"x": np.full(70, 7, np.int32), "i": np.arange(70)}
     for _ in range(2):
         with pytest.raises(IndexRangeError, match=f"got index {1 << 40}, but axis 0 has 70 entries"):

@@ -21,7 +21,7 @@ def simulate(folder, *arguments):
     command += ["--max-wgsize", "64", "--local-mem-size", "8192"]  # As small as a phone's.
     command += ["--build-options", "-cl-opt-disable"]  # Its optimiser writes instructions that it cannot run.
     # Guarding gives each temporary a buffer of its own, whose ends are then checked.
-    environment = os.environ | {"PYTHONPATH": str(TESTS), "FERRULE_GUARD": "1"}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(TESTS), *sys.path[1:]]), "FERRULE_GUARD": "1"}
     done = subprocess.run(
         [*command, sys.executable, HERE / "under_oclgrind.py", *arguments],
         env=environment,

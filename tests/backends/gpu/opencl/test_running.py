@@ -146,7 +146,7 @@ def test_a_training_step_keeps_its_weights_on_the_device(kernels, transfers):
 
 def test_bad_values_are_errors_and_the_program_goes_on(kernels):
     x, i = ferrule.parameter("x", np.int32, [70]), ferrule.parameter("i", np.int64, [70])
-    program = ferrule.compile(ferrule.Graph([x, i], {"y": ops.reduce_sum(700 / ops.take(x, i))}), "opencl")
+    program = ferrule.compile(ferrule.Graph([x, i], {"y": ops.reduce_sum(700 // ops.take(x, i))}), "opencl")
     good = {"x": np.full(70, 7, np.int32), "i": np.arange(70)}
     pending = program.start(good | {"i": np.where(good["i"] == 37, -71, good["i"])})
     with pytest.raises(IndexRangeError, match="got index -71, but axis 0 has 70 entries"):
