@@ -9,12 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from ferrule.backends.device import compiling
-from ferrule.compiler.model_cache import graph_in_file, load_through_cache, source_of
+from ferrule.compiler.model_cache import graph_in_file, inputs_of, load_through_cache, source_of
 from ferrule.compiler.program import Options, Program, Shapes, with_outputs
 from ferrule.compiler.state import StatefulProgram, with_state
 from ferrule.errors import GraphError, ModelError
 from ferrule.formats.detection import format_for, format_of, head_of, is_ferrule
 from ferrule.ir import Graph
+from ferrule.ir.editing import follow_edits
 
 
 def load(source: str | os.PathLike[str] | bytes) -> Graph:
@@ -68,6 +69,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise GraphError(f"save takes a Graph and then a path, not {type(graph).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise GraphError(f"save takes the path of a file, not {type(path).__name__}")
+    follow_edits(graph)
     match format_for(path):
         case "ferrule":
             with compiling():
@@ -106,6 +108,7 @@ def compile(
     """
     if not isinstance(graph, Graph):
         raise GraphError(f"compile takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
+    follow_edits(inputs_of(graph))  # An input may have been left out though its sizes are needed.
     source, options = source_of(graph), Options(device, threads, precision)
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -89,9 +90,17 @@ class Graph:
         """Every node, each after those that it depends on: parameters first, and results included."""
         declared = [value.node for value in self.inputs.values()]
         order = ancestors([*declared, *self.results])
+        if any(node.edits for node in order):
+            from ferrule.ir.editing import follow_edits
+
+            follow_edits(self)
+            order = ancestors([*declared, *self.results])
         for node in order[len(declared) :]:
             if isinstance(node.op, Parameter):
                 raise GraphError(f"the outputs depend on {node.op.label!r}, which is not among the graph's inputs")
+        for node in declared:
+            if self not in _graphs.get(node, ()):
+                _graphs.setdefault(node, weakref.WeakSet()).add(self)
         return order
 
     def values(self) -> dict[str, Output]:
@@ -133,6 +142,14 @@ class Graph:
             arguments = ", ".join([numbers[source] for source in node.sources] + shown)
             lines.append(f"  {results}{' = ' if results else ''}{node.op.name}({arguments})")
         return "\n".join(lines)
+
+
+# For each input, the graphs that list it. An edit of the input reaches their other nodes through this.
+_graphs: weakref.WeakKeyDictionary[Node, weakref.WeakSet[Graph]] = weakref.WeakKeyDictionary()
+
+
+def graphs_with_input(value: Output) -> list[Graph]:
+    return [graph for graph in _graphs.get(value.node, ()) if value in graph.inputs.values()]
 
 
 def bind_symbols(declared: Type, actual: Type, sizes: dict[Symbol, Any]) -> None:

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NoReturn, Self
 
 from ferrule.errors import GraphError, ShapeError
 from ferrule.ir.partial_shape import PartialShape
-from ferrule.ir.sizes import Call, Expression, Shape, Size, Symbol, Undecided, substitute, symbols_in
+from ferrule.ir.sizes import Call, Shape, Size, Symbol, Undecided, substitute, symbols_in
 from ferrule.ir.types import DType, OpaqueType, TensorType, Type
 
 # `ops` fills this in, so that handles have operators without this folder knowing any op.
@@ -85,13 +85,14 @@ class Op:
         return symbols_in(size for value in values for size in (value if isinstance(value, tuple) else (value,)))
 
     def with_sizes(self, values: Mapping[Symbol, Size], memo: dict[Call, Size] | None = None) -> Self:
+        return self.map_sizes(lambda size: substitute(size, values, memo))
+
+    def map_sizes(self, function: Callable[[Size], Size]) -> Self:
         changes: dict[str, Any] = {}
         for name in self._size_fields():
             old = getattr(self, name)
-            if isinstance(old, Expression):
-                changes[name] = substitute(old, values, memo)
-            elif isinstance(old, tuple) and any(isinstance(size, Expression) for size in old):
-                changes[name] = tuple(substitute(size, values, memo) for size in old)
+            if (new := tuple(map(function, old)) if isinstance(old, tuple) else function(old)) != old:
+                changes[name] = new
         return dataclasses.replace(self, **changes) if changes else self
 
 
@@ -109,7 +110,18 @@ class Tensor:
 class Node:
     """One application of an op. Its result types are inferred when it is built, so a node is always valid."""
 
-    __slots__ = ("__weakref__", "after", "input_info", "op", "origins", "rt_info", "serial", "sources", "tensors")
+    __slots__ = (
+        "__weakref__",
+        "after",
+        "edits",
+        "input_info",
+        "op",
+        "origins",
+        "rt_info",
+        "serial",
+        "sources",
+        "tensors",
+    )
 
     def __init__(self, op: Op, sources: Sequence[Output] = ()) -> None:
         self.op = op
@@ -118,6 +130,7 @@ class Node:
         self.origins = _origins.get()
         self.rt_info: dict[str, Any] = {}
         self.input_info: dict[int, dict[str, Any]] = {}
+        self.edits: tuple[Any, ...] = ()  # What `editing` recorded when it moved an edge here.
         self.tensors = [Tensor(type) for type in self.infer()]
         # Nodes that must run first although no value flows from them: they reveal a size that the op mentions.
         self.after: list[Node] = [node for symbol in op.symbols for node in symbol.definers]
@@ -265,7 +278,9 @@ class Input(_Handle):
 
     def replace_source_output(self, source: Output) -> None:
         """Read `source` instead, and infer types again downstream. If that fails, nothing changes."""
-        rewire([self], source)
+        from ferrule.ir.editing import move_readers
+
+        move_readers(self.source, [self], source)
 
 
 class _HandleComparison(float):
@@ -352,8 +367,10 @@ class Output(_Handle):
 
     def replace(self, replacement: Output) -> None:
         """Move every consumer to `replacement`, with this value's names and rt_info. If that fails, nothing changes."""
+        from ferrule.ir.editing import move_readers
+
         if replacement != self:
-            rewire(self.consumers, replacement)
+            move_readers(self, self.consumers, replacement, with_sizes=True)
             hand_over(self, replacement)
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
@@ -432,10 +449,8 @@ def ancestors(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     return order
 
 
-def rewire(inputs: Sequence[Input], source: Output) -> None:
-    """Connect all of `inputs` to `source`, or none of them."""
-    if not isinstance(source, Output):
-        raise GraphError(f"an input can only read an Output, not {type(source).__name__}")
+def rewire(inputs: Sequence[Input], source: Output, changed: Sequence[Node]) -> None:
+    """Connect all of `inputs` to `source`, or none of them. The `changed` nodes infer their types again too."""
     upstream = set(ancestors([source.node]))
     for handle in inputs:
         if handle.node in upstream:
@@ -448,7 +463,8 @@ def rewire(inputs: Sequence[Input], source: Output) -> None:
     for handle in inputs:
         handle.node.connect(handle.index, source)
     try:
-        _infer_again([h.node for h, old in zip(inputs, old_sources, strict=True) if old.type != source.type], old_types)
+        retyped = [h.node for h, old in zip(inputs, old_sources, strict=True) if old.type != source.type]
+        infer_again([*retyped, *changed], old_types)
     except BaseException as error:
         for tensor, old_type in old_types:
             tensor.type = old_type
@@ -459,12 +475,17 @@ def rewire(inputs: Sequence[Input], source: Output) -> None:
         raise
 
 
-def _infer_again(changed: list[Node], old_types: list[tuple[Tensor, Type]]) -> None:
-    downstream, stack = set(changed), list(changed)
+def descendants(roots: Sequence[Node]) -> set[Node]:
+    downstream, stack = set(roots), list(roots)
     while stack:
         readers = {reader.node for output in stack.pop().outputs for reader in output.consumers} - downstream
         downstream |= readers
         stack += readers
+    return downstream
+
+
+def infer_again(changed: list[Node], old_types: list[tuple[Tensor, Type]]) -> None:
+    downstream = descendants(changed)
     for node in ancestors(downstream):
         if node not in downstream:
             continue

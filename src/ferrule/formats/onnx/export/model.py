@@ -12,11 +12,11 @@ from ferrule.errors import GraphError, UnsupportedError
 from ferrule.formats.onnx.element_types import DTYPES, NAMES, NUMBERS
 from ferrule.formats.onnx.export import control, layers, movement, opaque  # noqa: F401 (they register exporters)
 from ferrule.formats.onnx.export.arithmetic import is_plain_cast
+from ferrule.formats.onnx.export.axis_names import Labels, axis_names
 from ferrule.formats.onnx.export.scope import Model, Scope, needed, type_proto
 from ferrule.formats.onnx.importer import Application
 from ferrule.formats.variables import kind_of, stored_array
-from ferrule.ir import Array, Graph, Node, Output, Size, TensorType
-from ferrule.ir.sizes import as_symbol
+from ferrule.ir import Array, Graph, Node, Output, TensorType
 from ferrule.ops.elementwise import Bitcast
 from ferrule.ops.opaque import Control, Deferred
 from ferrule.version import __version__
@@ -52,11 +52,16 @@ def to_onnx(graph: Graph) -> tuple[ModelProto, dict[str, Array]]:
         if name != written:
             scope.nodes.append(helper.make_node("Identity", [written], [name]))
 
-    symbols = [(size, as_symbol(size)) for value in graph.inputs.values() for size in getattr(value.type, "shape", ())]
-    labels = {size: symbol.name for size, symbol in symbols if symbol is not None and symbol.name != "?"}
+    input_labels, output_labels = axis_names(graph)
     listed = [*about.get("inputs", ()), *about.get("overridable_initializers", ())]
-    inputs = [_declared(*pair, labels, listed) for pair in graph.inputs.items() if kind_of(pair[1]) != "trainable"]
-    outputs = [_declared(name, value, labels, about.get("outputs", ())) for name, value in graph.outputs.items()]
+    inputs = [
+        _declared(name, value, input_labels[name], listed)
+        for name, value in graph.inputs.items()
+        if kind_of(value) != "trainable"
+    ]
+    outputs = [
+        _declared(name, value, output_labels[name], about.get("outputs", ())) for name, value in graph.outputs.items()
+    ]
     kept = {value.name for value in (*inputs, *outputs)}
     body = helper.make_graph(
         needed(scope.nodes, kept), graph.name or "graph", inputs, outputs, doc_string=about.get("graph_description")
@@ -86,7 +91,7 @@ def _opset_for(node: Node) -> int:
     return max(needs)
 
 
-def _declared(name: str, value: Output, labels: dict[Size, str], listed: Any) -> ValueInfoProto:
+def _declared(name: str, value: Output, labels: Labels, listed: Any) -> ValueInfoProto:
     """What ferrule does not know of a type comes from the model that the graph was read from."""
     type = type_proto(value.type, labels)
     if not isinstance(value.type, TensorType):

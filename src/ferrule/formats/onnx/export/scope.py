@@ -225,10 +225,13 @@ def needed(nodes: Sequence[NodeProto], wanted: set[str]) -> list[NodeProto]:
     return kept[::-1]
 
 
-def type_proto(type: Type, labels: dict[Size, str] | None = None) -> TypeProto:
+def type_proto(type: Type, labels: Sequence[str | None] = ()) -> TypeProto:
     """As much of a tensor's type as is known. Of a container, nothing."""
     if isinstance(type, TensorType):
-        sizes = [(labels or {}).get(size) if isinstance(size, Expression) else int(size) for size in type.shape]
+        sizes = [
+            label if isinstance(size, Expression) else int(size)
+            for size, label in zip(type.shape, labels or [None] * type.rank, strict=True)
+        ]
         return helper.make_tensor_type_proto(NUMBERS[type.dtype], sizes)
     if type.kind == "tensor" and type.dtype is not None:
         return helper.make_tensor_type_proto(NUMBERS[type.dtype], None)
