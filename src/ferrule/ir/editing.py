@@ -49,7 +49,7 @@ def move_readers(old: Output, readers: Sequence[Input], new: Output, *, with_siz
     around = _around(old, readers)
     users = [node for node in around if node not in behind_new]
     pairs = zip(_shape(old), _shape(new), strict=True) if len(_shape(old)) == len(_shape(new)) else ()
-    equations = [(before, after) for before, after in pairs if before != after and not isinstance(before, int)]
+    equations: list[Equation] = [(a, b) for a, b in pairs if a != b and not isinstance(a, int)]
 
     moved: dict[Symbol, Size] = {}
     if with_sizes and isinstance(old.op, Parameter):
@@ -120,7 +120,9 @@ def follow_edits(graph: Graph) -> None:
 def _around(old: Output, readers: Sequence[Input]) -> list[Node]:
     """The nodes that may mention the sizes of `old`. Some, such as an output that is its shape, no edge leads to."""
     roots = [old.node, *descendants([reader.node for reader in readers])]
-    for graph in graphs_with_input(old):
+    for graph in dict.fromkeys(
+        graph for node in _parameters(ancestors([old.node])) for graph in graphs_with_input(node)
+    ):
         roots += [*(value.node for value in graph.inputs.values()), *graph.results]
     return ancestors(roots)
 

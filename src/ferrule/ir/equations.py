@@ -72,6 +72,8 @@ class Elimination:
         self._solved: dict[Monomial, Size] = {}
         # Equations that were solved by dividing. Their multiples need no division, which could round.
         self._divided: list[Equation] = []
+        # Sums of several unknown terms, whose values are known only together.
+        self._sums: dict[Size, Size] = {}
         self._atoms: dict[Atom, Size | None] = {}
         self._waiting: list[Equation] = []
         self.add(equations)
@@ -84,6 +86,9 @@ class Elimination:
     def __call__(self, size: Size) -> Size | None:
         """`size` in known symbols, or None if the equations do not give it."""
         rest, unknown = self._split(size)
+        for whole, meaning in self._sums.items() if unknown else ():
+            if (times := exact_quotient(_total(unknown), whole)) is not None and (times := self(times)) is not None:
+                return rest + times * meaning
         return None if unknown else rest
 
     def _solve(self, size: Size, other: Size) -> bool:
@@ -95,6 +100,9 @@ class Elimination:
             self._divided += [(size, value)] if factor != 1 else []
             self._atoms.clear()
             return True
+        if len(unknown) > 1 and (value := self(other)) is not None:
+            self._sums.setdefault(_total(unknown), value - rest)
+            self._atoms.clear()
         return not unknown
 
     def _split(self, size: Size) -> tuple[Size, dict[Monomial, Size]]:
@@ -172,6 +180,10 @@ def equations_by_name(
 
 def _expanded(monomial: Monomial, value_of: Callable[[Atom], Size]) -> Size:
     return product(value_of(atom) for atom, power in monomial for _ in range(power))
+
+
+def _total(terms: dict[Monomial, Size]) -> Size:
+    return sum(factor * _expanded(monomial, from_atom) for monomial, factor in terms.items())
 
 
 def _only_atom(monomial: Monomial) -> Atom | None:

@@ -144,12 +144,12 @@ class Graph:
         return "\n".join(lines)
 
 
-# For each input, the graphs that list it. An edit of the input reaches their other nodes through this.
+# For each input, the graphs that have listed it. An edit of the input reaches their other nodes through this.
 _graphs: weakref.WeakKeyDictionary[Node, weakref.WeakSet[Graph]] = weakref.WeakKeyDictionary()
 
 
-def graphs_with_input(value: Output) -> list[Graph]:
-    return [graph for graph in _graphs.get(value.node, ()) if value in graph.inputs.values()]
+def graphs_with_input(node: Node) -> list[Graph]:
+    return list(_graphs.get(node, ()))
 
 
 def bind_symbols(declared: Type, actual: Type, sizes: dict[Symbol, Any]) -> None:
