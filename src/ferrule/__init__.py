@@ -1,14 +1,38 @@
 """A neural-network compiler in pure Python."""
 
-from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ferrule import errors, ops
-from ferrule.api import compile, load
-from ferrule.compiler import Program
+from ferrule import errors
 from ferrule.errors import FerruleError
-from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
+from ferrule.imports import lazy_names
 from ferrule.version import __version__
+
+if TYPE_CHECKING:
+    from ferrule import ops
+    from ferrule.api import compile, load, save
+    from ferrule.autodiff import grad
+    from ferrule.compiler import Program
+    from ferrule.compiler.validation import validate
+    from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
+else:
+    _get, __dir__ = lazy_names(
+        __name__,
+        {
+            **{name: name for name in ("formats", "ops", "rewrite")},
+            **dict.fromkeys(["compile", "load", "save"], "api"),
+            "grad": "autodiff",
+            "Program": "compiler",
+            "validate": "compiler.validation",
+            **dict.fromkeys(["Dimension", "Graph", "Input", "Node", "Output", "PartialShape", "parameter"], "ir"),
+        },
+    )
+
+    def __getattr__(name):
+        value = _get(name)
+        if getattr(value, "__module__", "").startswith("ferrule.ir."):
+            _get("ops")  # It gives graph values their operators.
+        return value
+
 
 __all__ = [
     "Dimension",
@@ -29,12 +53,3 @@ __all__ = [
     "save",
     "validate",
 ]
-
-# Running a model needs none of these, so they are imported when first used.
-_LAZY = {"grad": "autodiff", "save": "api", "validate": "compiler.validation"}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module 'ferrule' has no attribute {name!r}")
-    return getattr(import_module(f"ferrule.{_LAZY[name]}"), name)

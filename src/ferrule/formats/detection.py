@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from contextlib import suppress
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ferrule.errors import UnsupportedError
+from ferrule.imports import importing
 
 Format = Literal["ferrule", "onnx", "onnx text", "samediff", "safetensors"]
 
@@ -58,17 +58,23 @@ def format_of(source: Any) -> Format:
     starts_like_onnx = head[0] == 8 and 0 not in head[1:3]  # Writers put the IR version first.
     first = int.from_bytes(head[:4], "little")  # A FlatBuffer starts with its size, or an offset into itself.
     if first == size - 4 or (first < size and not starts_like_onnx):
-        from ferrule.formats.samediff import is_samediff
-        from ferrule.formats.storage import content_of
+        with importing():
+            from ferrule.formats.samediff import is_samediff
+            from ferrule.formats.storage import content_of
 
         if is_samediff(content_of(source) if is_path else source):
             return "samediff"
+    if starts_like_onnx:
+        return "onnx"
     if _is_text(head):
         return "onnx text"
     named = SUFFIXES.get(Path(source).suffix.lower()) if is_path else None
-    return named if named and named != "onnx text" and not starts_like_onnx else "onnx"
+    return named if named and named != "onnx text" else "onnx"
 
 
 def _is_text(head: bytes) -> bool:
+    with importing():
+        import json
+
     text = head.decode(json.detect_encoding(head), "ignore")
     return bool(re.match(r"\s*[!-~]", text, re.ASCII)) and not re.search(r"[\x00-\x08\x0e-\x1f]", text)

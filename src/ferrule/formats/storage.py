@@ -7,13 +7,15 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from ferrule.errors import FerruleError, MissingFileError, ModelError
 from ferrule.files import atomic_write
-from ferrule.ir import Array
+
+if TYPE_CHECKING:
+    from ferrule.ir import Array
 
 FilePath = str | os.PathLike[str]
 

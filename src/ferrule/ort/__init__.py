@@ -1,14 +1,29 @@
 """ONNX Runtime's Python API over ferrule: `from ferrule import ort` in place of `import onnxruntime as ort`."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any
 
+from ferrule.imports import importing, lazy_names
 from ferrule.ort import capi
-from ferrule.ort.binding import IOBinding
-from ferrule.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
-from ferrule.ort.providers import get_all_providers, get_available_providers, get_device
-from ferrule.ort.session import InferenceSession, ModelMetadata, NodeArg
-from ferrule.ort.standin import stand_in as _stand_in
-from ferrule.ort.values import OrtValue
+
+if TYPE_CHECKING:
+    from ferrule.ort.binding import IOBinding, SessionIOBinding
+    from ferrule.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+    from ferrule.ort.providers import get_all_providers, get_available_providers, get_device
+    from ferrule.ort.session import InferenceSession, ModelMetadata, NodeArg
+    from ferrule.ort.values import OrtValue
+else:
+    __getattr__, __dir__ = lazy_names(
+        __name__,
+        {
+            **dict.fromkeys(["IOBinding", "SessionIOBinding"], "binding"),
+            **dict.fromkeys(["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"], "options"),
+            **dict.fromkeys(["RunOptions", "SessionOptions"], "options"),
+            **dict.fromkeys(["get_all_providers", "get_available_providers", "get_device"], "providers"),
+            **dict.fromkeys(["InferenceSession", "ModelMetadata", "NodeArg"], "session"),
+            "OrtValue": "values",
+        },
+    )
 
 __all__ = [
     "ExecutionMode",
@@ -39,8 +54,6 @@ __all__ = [
 # The release of ONNX Runtime whose interface this follows, since callers compare it with the least that they need.
 __version__ = "1.32.0"
 
-SessionIOBinding = IOBinding
-
 
 def get_version_string() -> str:
     return __version__
@@ -56,6 +69,9 @@ set_default_logger_severity = set_default_logger_verbosity = _no_effect
 
 def install() -> None:
     """From now on, `import onnxruntime` in this process gives ferrule. Call it before importing what needs it."""
+    with importing():
+        from ferrule.ort.standin import stand_in
+
     state = capi.onnxruntime_pybind11_state
     exceptions = {name: getattr(state, name) for name in state.__all__}
-    _stand_in({name: globals()[name] for name in __all__ if name != "capi"} | exceptions)
+    stand_in({name: getattr(sys.modules[__name__], name) for name in __all__ if name != "capi"} | exceptions)

@@ -99,6 +99,9 @@ class IOBinding:
             target.update_inplace(OrtValue(tensor))
 
 
+SessionIOBinding = IOBinding
+
+
 def _require_name(name: str, names: Collection[str], role: str) -> None:
     if name not in names:
         raise translated(RunError(f"the model has no {role} {name!r}; it has {list(names)}"))

@@ -4,23 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ferrule.errors import RunError
-from ferrule.formats.onnx.element_types import NAMES, NUMBERS, dtype_of
-from ferrule.ir import Array, DType
-from ferrule.ir.types import STRING
+from ferrule.imports import importing
 from ferrule.ort.providers import gpu_memory, is_cuda
 from ferrule.ort.translation import translated
+
+if TYPE_CHECKING:
+    from ferrule.ir import Array, DType
 
 _DLPACK_CUDA = 2
 
 
+def _element_types() -> Any:
+    """The module, which loads ml_dtypes. Running a session has no need of it."""
+    with importing():
+        from ferrule.formats.onnx import element_types
+
+    return element_types
+
+
 def element_dtype(element_type: Any) -> DType:
     """A NumPy type, or ONNX's number for one."""
-    return dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
+    return _element_types().dtype_of(element_type) if isinstance(element_type, int) else np.dtype(element_type)
 
 
 def is_on_gpu(value: Any) -> bool:
@@ -49,8 +58,8 @@ class OrtValue:
     @classmethod
     def ortvalue_from_numpy_with_onnx_type(cls, data: Array, onnx_element_type: int) -> OrtValue:
         """The bits of `data` as elements of another type of the same width, such as bfloat16."""
-        dtype = dtype_of(onnx_element_type)
-        if dtype.itemsize != data.itemsize or STRING in (dtype, data.dtype):
+        dtype = _element_types().dtype_of(onnx_element_type)
+        if dtype.itemsize != data.itemsize or dtype.hasobject or data.dtype.hasobject:
             raise translated(RunError(f"{data.dtype} elements cannot be read as {dtype}; give numbers of that width"))
         return cls(cls.ortvalue_from_numpy(data).numpy().view(dtype))
 
@@ -89,7 +98,7 @@ class OrtValue:
         return _type_name(self._value)
 
     def element_type(self) -> int:
-        return NUMBERS[_dtype(self._tensor())]
+        return _element_types().NUMBERS[_dtype(self._tensor())]
 
     def data_ptr(self) -> int:
         return gpu_memory().address_of(self._value) if is_on_gpu(self._value) else self.numpy().ctypes.data
@@ -123,12 +132,12 @@ class OrtValue:
 
 
 def _dtype(array: Array) -> DType:
-    return STRING if array.dtype.kind in "US" else array.dtype
+    return np.dtype(object) if array.dtype.kind in "US" else array.dtype
 
 
 def _type_name(value: Any) -> str:
     if isinstance(value, np.ndarray) or is_on_gpu(value):
-        return f"tensor({NAMES[_dtype(value)]})"
+        return f"tensor({_element_types().NAMES[_dtype(value)]})"
     if isinstance(value, list):
         return f"seq({_type_name(value[0]) if value else ''})"
     return "map" if isinstance(value, dict) else "optional"

@@ -5,8 +5,9 @@ from pathlib import Path
 from onnx import defs
 
 from ferrule.files import atomic_write
+from ferrule.formats.onnx.entries import MODULES
 from ferrule.formats.onnx.precheck import NEWEST_OPSETS
-from ferrule.formats.onnx.registry import ENTRIES, find_entry
+from ferrule.formats.onnx.registry import find_entry
 from ferrule.formats.onnx.schemas import has_function_body
 
 PAGE = Path(__file__).parents[3] / "docs" / "ops.md"
@@ -21,7 +22,7 @@ run on the host, and the few places where results differ from ONNX Runtime's.
 def rows(domain):
     """Each op's name, the opsets that define it, and those of them that ferrule supports."""
     schemas = [schema for schema in defs.get_all_schemas_with_history() if schema.domain == domain]
-    for name in sorted({schema.name for schema in schemas} | {name for owner, name in ENTRIES if owner == domain}):
+    for name in sorted({schema.name for schema in schemas} | {name for owner, name in MODULES if owner == domain}):
         first = min((schema.since_version for schema in schemas if schema.name == name), default=1)
         defined = list(range(max(first, 1 if domain else 7), NEWEST_OPSETS.get(domain, 1) + 1))
         yield name, defined, [n for n in defined if find_entry(domain, name, n) or has_function_body(domain, name, n)]
@@ -29,7 +30,7 @@ def rows(domain):
 
 def page():
     lines = [INTRODUCTION]
-    for domain in sorted({*NEWEST_OPSETS, *(domain for domain, _ in ENTRIES)}):
+    for domain in sorted({*NEWEST_OPSETS, *(domain for domain, _ in MODULES)}):
         lines += [f"## {domain or 'ai.onnx'}", "", "| Op | From opset | Imported |", "| --- | --- | --- |"]
         for name, _, supported in rows(domain):
             if not supported:

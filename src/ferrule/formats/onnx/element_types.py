@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from typing import TYPE_CHECKING
+
 import ml_dtypes
 import numpy as np
 
 from ferrule.errors import ModelError, UnsupportedError
-from ferrule.ir import DType
+
+if TYPE_CHECKING:
+    from ferrule.ir import DType
 
 # In the order of TensorProto.DataType, from 1: ONNX's name, then NumPy's or ml_dtypes'.
 _TABLE = """float:float32 uint8 int8 uint16 int16 int32 int64 string:object bool float16 double:float64 uint32 uint64

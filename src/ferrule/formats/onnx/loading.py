@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import Any
 
+from ferrule.collector import collector_paused
 from ferrule.errors import LimitError, ModelError
-from ferrule.formats.onnx import entries as entries
 from ferrule.formats.onnx.element_types import NAMES
 from ferrule.formats.onnx.importer import Context, build_nodes, constants
 from ferrule.formats.onnx.precheck import precheck
@@ -18,6 +18,7 @@ from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import open_type, type_of
 
 
+@collector_paused()
 def load_onnx(
     source: Any, data_files: list[tuple[Path, Path]] | None = None, *, data_folder: str | os.PathLike[str] | None = None
 ) -> Graph:

@@ -16,10 +16,13 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, TypeVar
 
 from ferrule.errors import ModelError, UnsupportedError
+from ferrule.formats.onnx.entries import MODULES
+from ferrule.imports import importing
 from ferrule.ir import Output
 
 Builder = Callable[..., Output | Sequence[Output]]
@@ -84,6 +87,7 @@ class Entry:
         return [results] if isinstance(results, Output) else list(results)
 
 
+# What the modules that have been imported so far have registered.
 ENTRIES: dict[tuple[str, str], list[Entry]] = {}
 
 
@@ -100,5 +104,17 @@ def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[AnyBuild
     return register
 
 
+@cache
+def versions_of(domain: str, name: str) -> list[Entry]:
+    """The entries of an op in `MODULES`, newest first."""
+    with importing():
+        import_module(MODULES[domain, name])
+    return ENTRIES[domain, name]
+
+
 def find_entry(domain: str, name: str, opset: int) -> Entry | None:
-    return next((entry for entry in ENTRIES.get((domain, name), ()) if entry.since <= opset), None)
+    if (domain, name) in MODULES:
+        for entry in versions_of(domain, name):
+            if entry.since <= opset:
+                return entry
+    return None

@@ -7,7 +7,7 @@ from typing import Any
 
 from ferrule import ops
 from ferrule.errors import UnsupportedError
-from ferrule.formats.onnx.registry import ENTRIES
+from ferrule.formats.onnx.registry import versions_of
 from ferrule.ir import Output
 from ferrule.ops.checks import require
 
@@ -23,7 +23,7 @@ PARAMETERS: dict[str, tuple[str, ...]] = {
 
 def standard_op(name: str, *inputs: Output | None, **attributes: Any) -> Output:
     """The first result of the newest version of an op of the default domain."""
-    results = ENTRIES["", name][0].build(*inputs, **attributes)
+    results = versions_of("", name)[0].build(*inputs, **attributes)
     return results if isinstance(results, Output) else results[0]
 
 
