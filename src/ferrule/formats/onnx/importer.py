@@ -12,7 +12,8 @@ from ferrule.formats.onnx.records import FunctionRecord, Functions, GraphRecord,
 from ferrule.formats.onnx.registry import find_entry
 from ferrule.formats.onnx.result_types import promised_type
 from ferrule.formats.onnx.schemas import function_body
-from ferrule.ir import Node, OpaqueType, Output, Parameter, Undecided
+from ferrule.formats.onnx.size_memo import SizeMemo
+from ferrule.ir import Node, Op, OpaqueType, Output, Parameter, Undecided
 from ferrule.ir.node import originating
 from ferrule.ir.types import is_float, renew_symbols
 from ferrule.ops.known import UnknownValue, is_settled, settle
@@ -79,8 +80,10 @@ class Application:
         return self.node.label + self.context.within
 
     def __call__(self, *given: Output) -> list[Output]:
-        remaining = iter(given)
-        values = [next(remaining) if present else None for present in self.present]
+        values: list[Output | None] = [*given]
+        if len(given) != len(self.present):
+            remaining = iter(given)
+            values = [next(remaining) if present else None for present in self.present]
         try:
             results = self._build(values)
         except Undecided:
@@ -107,7 +110,7 @@ class Application:
     def _build(self, values: list[Output | None]) -> list[Output]:
         node, context = self.node, self.context
         inputs = values[: len(node.inputs)]
-        captured = dict(zip(node.captures, values[len(inputs) :], strict=True))
+        captured = dict(zip(node.captures, values[len(inputs) :], strict=True)) if node.captures else {}
         if function := context.functions.get((node.domain, node.op_type, node.overload)):
             return self._inline(function, inputs, captured)
         opset = context.opsets.get(node.domain, 1)
@@ -165,21 +168,33 @@ def with_attributes(graph: GraphRecord, given: Mapping[str, Any], output_count: 
     return dataclasses.replace(graph, nodes=nodes, outputs=graph.outputs[:output_count])
 
 
+def _source(op: Op, origin: str) -> Output:
+    node = Node(op)
+    node.origins = (origin,)
+    return Output(node, 0)
+
+
 def constants(graph: GraphRecord) -> Scope:
     scope: Scope = {}
     for name, array in graph.initializers.items():
-        with originating([f'initializer "{name}"']):
-            scope[name] = Constant(array)()
+        scope[name] = _source(Constant(array), f'initializer "{name}"')
     return scope
 
 
 def build_nodes(graph: GraphRecord, scope: Scope, context: Context) -> list[Output]:
     """The graph's outputs. Every value that it defines is added to `scope`."""
+    memo = SizeMemo()
     for node in graph.nodes:
         values = [scope[name] if name else None for name in (*node.inputs, *node.captures)]
-        application = Application(node, context, tuple(value is not None for value in values))
-        with originating([application.label]):
-            scope.update(zip(node.outputs, _now_or_later(application, values), strict=True))
+        label, key = node.label + context.within, memo.key(node, values)
+        if op := memo.get(key):
+            scope[node.outputs[0]] = _source(op, label)
+            continue
+        application = Application(node, context, tuple([value is not None for value in values]))
+        with originating((label,)):
+            results = _now_or_later(application, values)
+        memo.remember(key, values, results)
+        scope.update(zip(node.outputs, results, strict=True))
     outputs = []
     for name, _ in graph.outputs:
         if (value := scope[name]) is None:

@@ -42,12 +42,13 @@ class _Checker:
         path = (*path, graph)
         _check_depth(len(path) - 1)
         count, depth = len(graph.nodes), 0
+        supported = set()
         for node in graph.nodes:
             inner = [self.measure(subgraph, opsets, path) for subgraph in node.subgraphs()]
             if function := self.model.functions.get((node.domain, node.op_type, node.overload)):
                 inner.append(self._call(function, inner, path))
-            else:
-                self._check_op(node, opsets)
+            elif (node.domain, node.op_type) not in supported and self._check_op(node, opsets):
+                supported.add((node.domain, node.op_type))
             for nodes, levels in inner:
                 count, depth = count + nodes, max(depth, levels + 1)
         _check_depth(depth)
@@ -63,7 +64,8 @@ class _Checker:
             self.measured[function] = _with_graphs(self.measure(function.body, opsets, path), used)
         return _with_graphs(self.measured[function], passed)
 
-    def _check_op(self, node: NodeRecord, opsets: Mapping[str, int]) -> None:
+    def _check_op(self, node: NodeRecord, opsets: Mapping[str, int]) -> bool:
+        """Whether the op is supported."""
         domain = node.domain or "ai.onnx"
         if node.domain in NEWEST_OPSETS and node.domain not in opsets:
             raise ModelError(f"{node.label} is of the domain {domain}, for which the model names no opset; add one")
@@ -73,8 +75,10 @@ class _Checker:
                 f"the model uses opset {opset} of {domain}, and the newest that ferrule knows is "
                 f"{NEWEST_OPSETS[node.domain]}; upgrade ferrule, or export for an older opset"
             )
-        if not find_entry(node.domain, node.op_type, opset) and not has_function_body(node.domain, node.op_type, opset):
-            self.unsupported.setdefault(f"{node.op_type} ({domain}, opset {opset})", []).append(node.label)
+        if find_entry(node.domain, node.op_type, opset) or has_function_body(node.domain, node.op_type, opset):
+            return True
+        self.unsupported.setdefault(f"{node.op_type} ({domain}, opset {opset})", []).append(node.label)
+        return False
 
 
 def _with_graphs(body: tuple[int, int], graphs: list[tuple[int, int]]) -> tuple[int, int]:

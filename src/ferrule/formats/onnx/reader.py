@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -156,7 +156,7 @@ class Reader:
 
     def function(self, message: Message) -> FunctionRecord:
         inputs, outputs = ([(name, Declared()) for name in message.texts(number)] for number in (4, 5))
-        body = GraphRecord(message.text(1), inputs, outputs, {}, self.nodes(message.blobs(7), 0))
+        body = GraphRecord(message.text(1), inputs, outputs, {}, self.nodes(message.take_children(7), 0))
         return FunctionRecord(body, dict(self.attribute(blob, 0) for blob in message.blobs(11)), _opsets(message, 9))
 
     def graph(self, message: Message, depth: int) -> GraphRecord:
@@ -164,14 +164,14 @@ class Reader:
         inputs, outputs = (
             [(info.text(1), _declared(info.child(2))) for info in message.children(number)] for number in (11, 12)
         )
-        initializers = {tensor.text(8): self.tensors.dense(tensor) for tensor in map(Message, message.blobs(5))}
+        initializers = {tensor.text(8): self.tensors.dense(tensor) for tensor in message.take_children(5)}
         initializers |= {tensor.child(1).text(8): self.tensors.sparse(tensor) for tensor in message.children(15)}
-        nodes = self.nodes(message.blobs(1), depth)
+        nodes = self.nodes(message.take_children(1), depth)
         return GraphRecord(message.text(2), inputs, outputs, initializers, nodes, message.text(10))
 
-    def nodes(self, blobs: Sequence[Blob], depth: int) -> list[NodeRecord]:
+    def nodes(self, messages: Iterable[Message], depth: int) -> list[NodeRecord]:
         nodes = []
-        for position, message in enumerate(map(Message, blobs)):
+        for position, message in enumerate(messages):
             op_type, name = message.text(4), message.text(3)
             nodes.append(
                 NodeRecord(
@@ -181,7 +181,7 @@ class Reader:
                     message.text(8),
                     _without_trailing_blanks(message.texts(1)),
                     _without_trailing_blanks(message.texts(2)),
-                    dict(self.attribute(blob, depth) for blob in message.blobs(5)),
+                    dict([self.attribute(blob, depth) for blob in message.blobs(5)]),
                 )
             )
         return nodes
@@ -212,7 +212,7 @@ class Reader:
             case 6:
                 return tuple(message.floats(7).tolist())
             case 7:
-                return tuple(message.integers(8).tolist())
+                return message.integer_tuple(8)
             case 8:
                 return tuple(message.texts(9))
             case 9:

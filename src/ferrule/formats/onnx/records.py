@@ -46,9 +46,12 @@ class NodeRecord:
     captures: Sequence[str] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.captures = tuple(dict.fromkeys(name for graph in self.subgraphs() for name in graph.free_names))
+        graphs = self.subgraphs()
+        self.captures = tuple(dict.fromkeys(name for graph in graphs for name in graph.free_names)) if graphs else ()
 
     def subgraphs(self) -> list[GraphRecord]:
+        if not self.attributes:
+            return []
         return [value for value in self.attributes.values() if isinstance(value, GraphRecord)]
 
 
@@ -77,18 +80,18 @@ class GraphRecord:
                     raise ModelError(f'{node.label} defines "{name}", which is already defined; rename one of them')
                 makers[name] = position
         self.free_names = {}
-        needs = []
-        for node in self.nodes:
-            used = [name for name in (*node.inputs, *node.captures) if name and name not in given]
-            needs.append({makers[name] for name in used if name in makers})
-            for name in used:
-                if name not in makers:
+        is_sorted = True
+        for position, node in enumerate(self.nodes):
+            for name in (*node.inputs, *node.captures):
+                if name in makers:
+                    is_sorted &= makers[name] < position
+                elif name and name not in given:
                     self.free_names.setdefault(name, node.label)
         for name, _ in self.outputs:
             if name not in makers and name not in given:
                 self.free_names.setdefault(name, f'the output list of graph "{self.name}"')
-        if any(need and max(need) >= position for position, need in enumerate(needs)):
-            self.nodes = _sorted(self.nodes, needs)
+        if not is_sorted:
+            self.nodes = _sorted(self.nodes, makers)
 
     def require_closed(self) -> None:
         for name, user in self.free_names.items():
@@ -109,7 +112,8 @@ class GraphRecord:
         return 1 + max((graph.depth for node in self.nodes for graph in node.subgraphs()), default=0)
 
 
-def _sorted(nodes: Sequence[NodeRecord], needs: list[set[int]]) -> list[NodeRecord]:
+def _sorted(nodes: Sequence[NodeRecord], makers: Mapping[str, int]) -> list[NodeRecord]:
+    needs = [{makers[name] for name in (*node.inputs, *node.captures) if name in makers} for node in nodes]
     users: list[list[int]] = [[] for _ in nodes]
     for position, need in enumerate(needs):
         for maker in need:

@@ -58,6 +58,10 @@ class Entry:
         return {name: p.default for name, p in parameters.items() if p.kind == inspect.Parameter.KEYWORD_ONLY}
 
     @cached_property
+    def _required_attributes(self) -> list[str]:
+        return [name for name, default in self._attributes.items() if default is inspect.Parameter.empty]
+
+    @cached_property
     def _takes_any_attribute(self) -> bool:
         return any(p.kind == inspect.Parameter.VAR_KEYWORD for p in self.signature.parameters.values())
 
@@ -80,8 +84,8 @@ class Entry:
                 raise ModelError(f"its attribute {name!r} must be {type(default).__name__}, not {type(value).__name__}")
         if "output_count" in self._attributes:
             attributes["output_count"] = output_count
-        for name, default in self._attributes.items():
-            if default is inspect.Parameter.empty and name not in attributes:
+        for name in self._required_attributes:
+            if name not in attributes:
                 raise ModelError(f"it lacks the attribute {name!r}")
         results = self.build(*inputs, **attributes)
         return [results] if isinstance(results, Output) else list(results)

@@ -41,8 +41,8 @@ def _unpack(data: Array, bits: int, count: int) -> Array:
 
 
 def _shape(message: Message, number: int, dtype: DType) -> tuple[int, ...]:
-    shape = tuple(message.integers(number).tolist())
-    if any(size < 0 for size in shape):
+    shape = message.integer_tuple(number)
+    if min(shape, default=0) < 0:
         raise ModelError(f"its shape {list(shape)} has a negative size")
     TensorType(dtype, shape)  # Refuses an absurd rank or size.
     return shape
@@ -64,6 +64,7 @@ class TensorReader:
     def __init__(self, folders: Sequence[Path] = ()) -> None:
         self.folders = folders
         self.files: dict[Path, Path] = {}
+        self.located: dict[str, Path] = {}
         self.shared: dict[tuple[Path, int, int], Array] = {}
 
     def dense(self, message: Message) -> Array:
@@ -115,7 +116,9 @@ class TensorReader:
         return (data if dtype == STRING else data != 0 if dtype == BOOL else data.view(dtype)).reshape(shape)
 
     def _external(self, keys: dict[str, str], wanted: int) -> Array:
-        path = self._locate(keys.get("location", ""))
+        if (location := keys.get("location", "")) not in self.located:
+            self.located[location] = self._locate(location)
+        path = self.located[location]
         try:
             offset, length = int(keys.get("offset") or 0), int(keys.get("length") or 0) or wanted
         except ValueError:

@@ -2,50 +2,71 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import mmap
+from collections.abc import Iterator
+from contextlib import suppress
 from io import BufferedIOBase
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from ferrule.errors import ModelError
-from ferrule.ir import Array
+
+if TYPE_CHECKING:
+    from ferrule.ir import Array
 
 _VARINT, _FIXED64, _SIZED, _FIXED32 = 0, 1, 2, 5
+_FORMS = (_SIZED, _VARINT, _FIXED32, _FIXED64)
 _WINDOW = 1 << 16
 _LONGEST_HEADER = 20  # A tag, then a length or a number.
+_LEAST_MAPPED_BYTES = 1 << 18
 
 
 class DamagedError(ModelError):
     """The bytes do not follow the wire format."""
 
 
-@dataclass(frozen=True)
 class Span:
     """Bytes of an open file that have not been read yet."""
 
-    file: BufferedIOBase
-    start: int
-    length: int
+    __slots__ = ("file", "length", "start")
+
+    def __init__(self, file: BufferedIOBase, start: int, length: int) -> None:
+        self.file, self.start, self.length = file, start, length
 
     def __len__(self) -> int:
         return self.length
 
     def __bytes__(self) -> bytes:
-        return as_array(self).tobytes()
+        self.file.seek(self.start)
+        data = self.file.read(self.length)
+        self._require_whole(len(data))
+        return data
+
+    def array(self) -> Array:
+        array = _allocate(self.length)
+        self.file.seek(self.start)
+        self._require_whole(self.file.readinto(array.data))
+        return array
+
+    def _require_whole(self, count: int) -> None:
+        if count != self.length:
+            raise DamagedError("the file shrank while it was read")
 
 
 Blob: TypeAlias = bytes | Span
 
 
 def as_array(blob: Blob) -> Array:
-    if isinstance(blob, bytes):
-        return np.frombuffer(blob, np.uint8)
-    array = np.empty(blob.length, np.uint8)
-    blob.file.seek(blob.start)
-    if blob.file.readinto(array.data) != blob.length:
-        raise DamagedError("the file shrank while it was read")
-    return array
+    return np.frombuffer(blob, np.uint8) if isinstance(blob, bytes) else blob.array()
+
+
+def _allocate(length: int) -> Array:
+    """Page faults cost more than the reading does, so a large block gets all its pages in one call."""
+    if length >= _LEAST_MAPPED_BYTES and (populate := getattr(mmap, "MAP_POPULATE", 0)):
+        with suppress(OSError):
+            return np.frombuffer(mmap.mmap(-1, length, mmap.MAP_PRIVATE | populate), np.uint8)
+    return np.empty(length, np.uint8)
 
 
 def _varint(data: bytes, at: int) -> tuple[int, int]:
@@ -82,10 +103,18 @@ def _scan(data: bytes, stop: int, fields: dict[int, list[Any]], rest: Span | Non
     while at < stop:
         tag = data[at]
         at += 1
+        # Most fields are short names.
+        if tag & 135 == _SIZED and tag > 7 and (length := data[at]) < 128 and (end := at + 1 + length) <= size:
+            if tag in fields:
+                fields[tag].append(data[at + 1 : end])
+            else:
+                fields[tag] = [data[at + 1 : end]]
+            at = end
+            continue
         if tag > 127:
             tag, at = _varint(data, at - 1)
         form = tag & 7
-        if tag < 8 or form not in (_SIZED, _VARINT, _FIXED32, _FIXED64):
+        if tag < 8 or form not in _FORMS:
             raise DamagedError("a field has an impossible tag")
         if form & 1:
             value = 4 if form == _FIXED32 else 8
@@ -106,6 +135,10 @@ def _scan(data: bytes, stop: int, fields: dict[int, list[Any]], rest: Span | Non
         else:
             fields[tag] = [value]
     return at
+
+
+def _text(blob: Blob) -> str:
+    return (blob if isinstance(blob, bytes) else bytes(blob)).decode("utf-8", "backslashreplace")
 
 
 class Message:
@@ -144,6 +177,12 @@ class Message:
             plain = np.concatenate([plain, *(_varints(as_array(blob)) for blob in packed)])
         return plain.view(np.int64)
 
+    def integer_tuple(self, number: int) -> tuple[int, ...]:
+        """For short lists, where NumPy would take longer to start than to work."""
+        if number << 3 | _SIZED in self.fields:
+            return tuple(self.integers(number).tolist())
+        return tuple([value - (value >> 63 << 64) for value in self.fields.get(number << 3 | _VARINT, ())])
+
     def floats(self, number: int, width: int = 4) -> Array:
         plain = self.fields.get(number << 3 | (_FIXED32 if width == 4 else _FIXED64), [])
         blobs = [*plain, *self.blobs(number)]
@@ -156,17 +195,24 @@ class Message:
         return self.fields.get(number << 3 | _SIZED, [])
 
     def texts(self, number: int) -> list[str]:
-        return [bytes(blob).decode("utf-8", "backslashreplace") for blob in self.blobs(number)]
+        return [*map(_text, self.fields.get(number << 3 | _SIZED, ()))]
 
     def text(self, number: int) -> str:
         blobs = self.fields.get(number << 3 | _SIZED)
-        return bytes(blobs[-1]).decode("utf-8", "backslashreplace") if blobs else ""
+        return _text(blobs[-1]) if blobs else ""
 
     def child(self, number: int) -> Message:
         return Message(*self.blobs(number))
 
     def children(self, number: int) -> list[Message]:
         return [Message(blob) for blob in self.blobs(number)]
+
+    def take_children(self, number: int) -> Iterator[Message]:
+        """Each is removed as it is given out, so that its bytes are not held beside what is made from them."""
+        blobs = self.fields.pop(number << 3 | _SIZED, [])
+        blobs.reverse()
+        while blobs:
+            yield Message(blobs.pop())
 
     def pairs(self, number: int) -> dict[str, str]:
         return {pair.text(1): pair.text(2) for pair in self.children(number)}
