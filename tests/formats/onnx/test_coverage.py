@@ -4,13 +4,33 @@ import inspect
 
 from onnx import defs
 from support.onnx_ops import ops_table
+from support.processes import python
 
+from ferrule.formats.onnx.entries import MODULES
 from ferrule.formats.onnx.precheck import NEWEST_OPSETS
 from ferrule.formats.onnx.registry import find_entry
 
 
 def test_table_of_ops_is_current():
     assert ops_table.PAGE.read_text() == ops_table.page(), "run python tests/support/onnx_ops/ops_table.py"
+
+
+def test_each_op_is_listed_under_the_one_module_that_registers_it():
+    script = """
+import importlib, inspect, pkgutil
+from ferrule.formats.onnx import entries, registry
+def record(*names, since=1, domain=""):
+    frame = inspect.currentframe()
+    while frame.f_code.co_name != "<module>":
+        frame = frame.f_back
+    print(*(f"{domain}:{name}:{frame.f_globals['__name__']}" for name in names))
+    return lambda build: build
+registry.onnx_op = record
+for module in pkgutil.walk_packages(entries.__path__, f"{entries.__name__}."):
+    importlib.import_module(module.name)
+"""
+    listed = {f"{domain}:{name}:{module}" for (domain, name), module in MODULES.items()}
+    assert set(python("-c", script)[0].split()) == listed, "mend the table in formats/onnx/entries/__init__.py"
 
 
 def test_newest_opsets_are_those_of_onnx():

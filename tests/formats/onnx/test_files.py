@@ -15,6 +15,7 @@ import ferrule
 from ferrule.errors import FeedError, FerruleError, LimitError, MissingFileError, ModelError, UnsupportedError
 from ferrule.formats.onnx import load_onnx
 from ferrule.formats.onnx.element_types import DTYPES
+from ferrule.formats.onnx.external import external_files
 
 X, W = floats(2, 3), floats(3, 30_000, seed=1)
 PRODUCT = "g (float[n, 3] x) => (float[n, m] y) { y = MatMul(x, w) }"
@@ -44,6 +45,35 @@ def test_every_kind_of_source(tmp_path):
     buffer[:] = bytes(len(data))
     for graph in graphs:
         np.testing.assert_allclose(ferrule.compile(graph, "reference").run({"x": X})["y"], X @ W, atol=1e-5)
+
+
+def test_external_files_are_found_wherever_a_tensor_may_be(tmp_path):
+    names = []
+
+    def tensor():
+        names.append(f"{len(names)}.bin")
+        return onnx.load_from_string(external(location=names[-1])).graph.initializer[0]
+
+    def sparse():
+        return helper.make_sparse_tensor(tensor(), tensor(), [9])
+
+    def graph(*nodes):
+        weights = [numpy_helper.from_array(W, "location"), tensor()]
+        return helper.make_graph(nodes, "g", [], [], weights, sparse_initializer=[sparse()])
+
+    def node():
+        return helper.make_node(
+            "Op", [], [], a=tensor(), b=[tensor()], c=graph(), d=[graph()], e=sparse(), f=[sparse()]
+        )
+
+    function = helper.make_function("own", "f", [], [], [node()], [], None, [helper.make_attribute("a", tensor())])
+    proto = helper.make_model(graph(node()), functions=[function])
+    proto.training_info.add(initialization=graph(), algorithm=graph())
+    proto.graph.initializer.add(name="inline").external_data.add(key="location", value="unused.bin")
+    (path := tmp_path / "model.onnx").write_bytes(proto.SerializeToString())
+    assert external_files(path) == set(names)
+    path.write_bytes(proto.SerializeToString()[:-5])
+    assert external_files(path) == external_files(tmp_path / "absent.onnx") == set()
 
 
 def test_loading_does_not_import_onnx(tmp_path):
