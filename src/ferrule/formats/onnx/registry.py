@@ -16,10 +16,13 @@ import inspect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from importlib import import_module
 from typing import Any, TypeVar
 
 from ferrule.errors import ModelError, UnsupportedError
+from ferrule.formats.onnx.entries import MODULES
+from ferrule.imports import importing
 from ferrule.ir import Output
 
 Builder = Callable[..., Output | Sequence[Output]]
@@ -55,6 +58,10 @@ class Entry:
         return {name: p.default for name, p in parameters.items() if p.kind == inspect.Parameter.KEYWORD_ONLY}
 
     @cached_property
+    def _required_attributes(self) -> list[str]:
+        return [name for name, default in self._attributes.items() if default is inspect.Parameter.empty]
+
+    @cached_property
     def _takes_any_attribute(self) -> bool:
         return any(p.kind == inspect.Parameter.VAR_KEYWORD for p in self.signature.parameters.values())
 
@@ -77,13 +84,14 @@ class Entry:
                 raise ModelError(f"its attribute {name!r} must be {type(default).__name__}, not {type(value).__name__}")
         if "output_count" in self._attributes:
             attributes["output_count"] = output_count
-        for name, default in self._attributes.items():
-            if default is inspect.Parameter.empty and name not in attributes:
+        for name in self._required_attributes:
+            if name not in attributes:
                 raise ModelError(f"it lacks the attribute {name!r}")
         results = self.build(*inputs, **attributes)
         return [results] if isinstance(results, Output) else list(results)
 
 
+# What the modules that have been imported so far have registered.
 ENTRIES: dict[tuple[str, str], list[Entry]] = {}
 
 
@@ -100,5 +108,17 @@ def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[AnyBuild
     return register
 
 
+@cache
+def versions_of(domain: str, name: str) -> list[Entry]:
+    """The entries of an op in `MODULES`, newest first."""
+    with importing():
+        import_module(MODULES[domain, name])
+    return ENTRIES[domain, name]
+
+
 def find_entry(domain: str, name: str, opset: int) -> Entry | None:
-    return next((entry for entry in ENTRIES.get((domain, name), ()) if entry.since <= opset), None)
+    if (domain, name) in MODULES:
+        for entry in versions_of(domain, name):
+            if entry.since <= opset:
+                return entry
+    return None
