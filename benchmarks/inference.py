@@ -1,9 +1,7 @@
 """Latency at batch 1 beside ONNX Runtime and OpenVINO, as a Markdown table. It needs the `benchmark` extra."""
 
 import argparse
-import os
 import statistics
-import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -59,20 +57,6 @@ def latency_table(options: argparse.Namespace) -> dict[str, float]:
     return leads
 
 
-def start_table(options: argparse.Namespace) -> None:
-    print("| Model | ferrule, empty cache | ferrule, warm cache | ONNX Runtime |\n| --- | ---: | ---: | ---: |")
-    for name in options.names:
-        arguments, trials = (models.path(name), models.feeds(name), options.threads, options.half), []
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as folder:
-                os.environ["FERRULE_CACHE_DIR"] = folder
-                for engine in (on_ferrule, on_ferrule, on_onnxruntime):
-                    with Worker(engine, *arguments) as worker:
-                        trials.append((worker.first_seconds, worker.megabytes))
-        costs = np.median(np.reshape(trials, (-1, 3, 2)), axis=0)
-        print(f"| {name} | {' | '.join(f'{s:.2f} s, {megabytes:.0f} MB' for s, megabytes in costs)} |", flush=True)
-
-
 def draw(leads: dict[str, float], title: str, path: Path) -> None:
     import matplotlib
     from matplotlib.figure import Figure
@@ -94,15 +78,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--half", action="store_true", help="let ferrule and OpenVINO use bfloat16")
-    parser.add_argument("--start", action="store_true", help="time to the first result, and peak memory")
     parser.add_argument("--chart", type=Path, help="also draw the leads into this .svg or .png file")
     options = parser.parse_args()
     if unknown := set(options.names) - set(models.NAMES):
         parser.error(f"there is no model {', '.join(sorted(unknown))}")
     print(title := machine(options.threads, "ferrule", "onnxruntime", "openvino"), end="\n\n")
-    if options.start:
-        start_table(options)
-    elif (leads := latency_table(options)) and options.chart:
+    if (leads := latency_table(options)) and options.chart:
         draw(leads, title, options.chart)
 
 

@@ -12,8 +12,7 @@ import ferrule
 from ferrule import ops
 
 THREADS = 2
-# The axes that a service would leave open.
-OPEN_AXES = {"minilm": (0, 1), "resnet50": (0,), "ocr_detect": (2, 3), "ocr_recognise": (0, 3)}
+OPEN_MODELS = ("minilm", "resnet50", "ocr_detect", "ocr_recognise", "smollm2", "silero_vad")
 
 # What is compared, the ratio found, and the most that is allowed.
 Finding = tuple[str, float, float]
@@ -21,11 +20,8 @@ Finding = tuple[str, float, float]
 
 def model(name: str, batch: int = 1, is_open: bool = False):
     feeds = models.feeds(name, batch)
-    program = ferrule.compile(ferrule.load(models.path(name)), threads=THREADS)
-    if is_open:  # Other sizes come first, as they would in a service, so that what is timed is general code.
-        for factor in (2, 3):
-            repeats = [factor if axis in OPEN_AXES[name] else 1 for axis in range(4)]
-            program.run({key: np.tile(array, repeats[: array.ndim]) for key, array in feeds.items()})
+    shapes = None if is_open else {key: array.shape for key, array in feeds.items()}
+    program = ferrule.compile(ferrule.load(models.path(name)), threads=THREADS, shapes=shapes)
     return lambda: program.run(feeds) and None
 
 
@@ -43,9 +39,8 @@ def time_ratio(first: tuple, second: tuple, rounds: int) -> float:
 
 
 def findings(rounds: int) -> Iterator[Finding]:
-    for name, axes in OPEN_AXES.items():
-        batch = 2 if 0 in axes else 1  # A size of 1 always gets code of its own.
-        yield f"{name}: open sizes over fixed ones", time_ratio((name, batch, True), (name, batch), rounds), 1.1
+    for name in OPEN_MODELS:
+        yield f"{name}: open sizes over fixed ones", time_ratio((name, 1, True), (name, 1), rounds), 1.1
     for name in ("resnet50", "minilm"):
         yield f"{name}: batch 10 over batch 1", time_ratio((name, 10), (name, 1), rounds), 10
 

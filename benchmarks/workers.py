@@ -5,6 +5,7 @@ import os
 import platform
 import resource
 import statistics
+import threading
 import time
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -29,7 +30,11 @@ def _work(pipe, prepare: Callable, arguments: Sequence) -> None:
     began = time.perf_counter()
     run = prepare(*arguments)
     result = run()
-    pipe.send((time.perf_counter() - began, peak_megabytes(), result))
+    first = time.perf_counter() - began, peak_megabytes(), result
+    for thread in threading.enumerate():  # Writing the cache would take time from whichever engine's turn it is.
+        if thread.name == "ferrule-cache":
+            thread.join()
+    pipe.send(first)
     while seconds := pipe.recv():
         run()
         stamps = [time.perf_counter()]

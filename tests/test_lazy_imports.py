@@ -7,7 +7,7 @@ import pytest
 from support.models import floats, model_bytes
 from support.processes import python
 
-BASE = {"", "errors", "imports", "version"}
+BASE = {"", "errors", "forking", "imports", "version"}
 SLOW = {"blake3", "flatbuffers", "google", "importlib.metadata", "json", "llvmlite", "ml_dtypes", "onnx", "rich"}
 
 
@@ -38,8 +38,8 @@ def test_light_modules_stay_light(module, others):
 
 def test_a_session_needs_no_importer_until_it_reads_a_model():
     own, foreign = imported_by("from ferrule.ort import InferenceSession, OrtValue, SessionOptions")
-    assert [name for name in own if name.startswith(("formats.onnx", "ort.standin"))] == []
-    assert foreign & {"importlib.metadata", "onnx"} == set()
+    assert [name for name in own if name.startswith(("formats.onnx", "ort.standin", "ir", "ops"))] == []
+    assert foreign & {"importlib.metadata", "llvmlite", "onnx"} == set()
 
 
 def test_a_model_imports_the_entries_of_its_own_ops(tmp_path):
@@ -67,19 +67,19 @@ def test_values_have_operators_before_any_op_is_named():
 def test_a_fork_waits_for_an_import_in_another_thread():
     script = """
 import os, threading
-from ferrule.imports import importing
+from ferrule.forking import no_fork
 inside, forking, done = threading.Event(), threading.Event(), []
 def work():
-    with importing():
+    with no_fork():
         inside.set()
         forking.wait()
         done.append(sum(range(1_000_000)))
 threading.Thread(target=work).start()
 inside.wait()
 os.register_at_fork(before=forking.set)
-with importing():  # A thread does not wait for itself.
+with no_fork():  # A thread does not wait for itself.
     child = os.fork()
-with importing():
+with no_fork():
     if not child:
         os._exit(len(done))
 print(os.waitstatus_to_exitcode(os.wait()[1]))

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ferrule.compiler.validation import validate
     from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
 else:
-    _get, __dir__ = lazy_names(
+    __getattr__, __dir__ = lazy_names(
         __name__,
         {
             **{name: name for name in ("formats", "ops", "rewrite")},
@@ -26,12 +26,6 @@ else:
             **dict.fromkeys(["Dimension", "Graph", "Input", "Node", "Output", "PartialShape", "parameter"], "ir"),
         },
     )
-
-    def __getattr__(name):
-        value = _get(name)
-        if getattr(value, "__module__", "").startswith("ferrule.ir."):
-            _get("ops")  # It gives graph values their operators.
-        return value
 
 
 __all__ = [

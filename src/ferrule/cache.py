@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -13,6 +14,7 @@ from blake3 import blake3
 
 from ferrule.errors import UnsupportedError
 from ferrule.files import atomic_write
+from ferrule.forking import no_fork
 
 # The two shelves: machine code, and everything that is kept for whole models.
 OBJECTS, MODELS = "objects", "models"
@@ -22,7 +24,13 @@ _DIGEST_BYTES = 32
 _CHUNK_BYTES = 256 << 10
 
 
+# In a thread that writes later: the folder as it was when the work was asked for.
+_settled = threading.local()
+
+
 def cache_folder() -> Path | None:
+    if hasattr(_settled, "folder"):
+        return _settled.folder
     if chosen := os.environ.get("FERRULE_CACHE_DIR"):
         return Path(chosen)
     try:
@@ -101,7 +109,7 @@ def read(shelf: str, key: str) -> bytes | None:
 
 def write(shelf: str, key: str, content: bytes) -> bool:
     written = write_entry(shelf, key, [bytes.fromhex(digest(key, content)), content])
-    if shelf == MODELS or key.startswith("00"):  # Keys are hashes, so for small objects this is one write in 256.
+    if key.startswith("00"):  # Keys are hashes, so this is one write in 256. Whoever writes much trims at once.
         trim(shelf)
     return written
 
@@ -117,3 +125,38 @@ def trim(shelf: str) -> None:
             if (room := room - status.st_size) < 0:
                 with suppress(OSError):
                     os.unlink(path)
+
+
+# By the key of what each writes.
+_writers: dict[str, threading.Thread] = {}
+
+
+def write_later(key: str, work: Callable[[], None]) -> None:
+    """Do `work` on a thread that yields to all others. Neither a fork nor the end of the process cuts it short."""
+    started, folder = threading.Event(), cache_folder()
+
+    def run() -> None:
+        with no_fork():
+            started.set()
+            _settled.folder = folder and folder.absolute()
+            if sys.platform == "linux":  # There a priority belongs to one thread.
+                with suppress(OSError):
+                    os.nice(19)
+            work()
+
+    thread = threading.Thread(target=run, name="ferrule-cache", daemon=False)
+    try:
+        thread.start()
+    except RuntimeError:  # The interpreter is ending, or the system allows no more threads.
+        return
+    for old in [old for old, other in list(_writers.items()) if not other.is_alive()]:
+        _writers.pop(old, None)
+    _writers[key or str(thread.ident)] = thread
+    started.wait()
+
+
+def finish_writing(key: str | None = None) -> None:
+    """Wait for the work on one key, or for all."""
+    for each, thread in list(_writers.items()):
+        if key in (None, each):
+            thread.join()

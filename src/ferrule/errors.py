@@ -43,3 +43,7 @@ class DivisionError(RunError, ZeroDivisionError):
 
 class LimitError(FerruleError, MemoryError):
     """A model or a run asks for more memory or nesting than is allowed."""
+
+
+def index_error(index: int, axis: int, size: object, where: str = "") -> IndexRangeError:
+    return IndexRangeError(f"{where}got index {index}, but axis {axis} has {size} entries")

@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, defs, helper
 from onnx.backend import base
 
 from ferrule import api
-from ferrule.compiler.program import Options
+from ferrule.compiler.options import Options
 from ferrule.errors import FeedError, UnsupportedError
 from ferrule.formats.onnx import load_onnx
 from ferrule.ir import Graph

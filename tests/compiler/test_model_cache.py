@@ -13,8 +13,9 @@ from support.models import floats, model
 from support.processes import python
 
 import ferrule
-from ferrule.compiler import plan_cache
+from ferrule.cache import finish_writing
 from ferrule.errors import ModelError, UnsupportedError
+from ferrule.runtime import weights
 
 TEXT = "dense (float[n, 600] x) => (float[n, 500] y) { h = MatMul(x, w) y = Relu(h) }"
 
@@ -37,48 +38,55 @@ def assert_right(program, rows=20, seed=0):
 
 
 def start(source, **options):
-    return ferrule.compile(ferrule.load(source), **options)
+    program = ferrule.compile(ferrule.load(source), **options)
+    finish_writing()
+    return program
 
 
 @pytest.mark.parametrize("as_bytes", [False, True])
-def test_a_warm_start_compiles_nothing_for_fixed_or_open_sizes(tmp_path, as_bytes):
+def test_a_warm_start_compiles_nothing_for_any_size_or_number_of_threads(tmp_path, as_bytes):
     source = save(tmp_path / "m.onnx")
     source = source.read_bytes() if as_bytes else source
-    assert assert_right(assert_right(start(source)), 30).compilations == 2
+    assert assert_right(assert_right(start(source)), 30).compilations == 1
     assert assert_right(assert_right(start(source)), 45).compilations == 0
-    assert assert_right(start(source, threads=7)).compilations == 1
+    assert assert_right(start(source, threads=7)).compilations == 0
+    assert [assert_right(start(source, shapes={"x": (20, 600)})).compilations for _ in range(2)] == [1, 0]
 
 
 def test_another_process_imports_no_importer(tmp_path):
     script = f"""import ferrule, numpy, sys
 program = ferrule.compile(ferrule.load({str(save(tmp_path / "m.onnx"))!r}))
 y = program.run(dict(x=numpy.ones((3, 600), "f")))["y"]
-print(y.sum(), program.compilations, "ferrule.formats.onnx" in sys.modules)"""
+heavy = {{"ferrule.formats.onnx.importer", "llvmlite", "onnx"}}
+print(y.sum(), program.compilations, not heavy.isdisjoint(sys.modules))"""
     (total, *cold), warm = (python("-c", script)[0].split() for _ in range(2))
     assert (cold, warm) == (["1", "True"], [total, "0", "False"])
 
 
 def test_weights_are_held_once(tmp_path):
     graph = ferrule.load(save(tmp_path / "m.onnx"))
-    nodes = graph._source.at_hand[0].nodes()
+    nodes = graph.source.at_hand.nodes()
     (original,) = [weakref.ref(node.op.value) for node in nodes if np.size(getattr(node.op, "value", 0)) > 1]
     del nodes
     gc.collect()
-    before = set(plan_cache._in_memory)
+    before = set(weights._in_memory)
     programs = [assert_right(assert_right(ferrule.compile(graph)), 30) for _ in range(2)]
+    finish_writing()
+    gc.collect()
     assert original() is None
-    assert len(set(plan_cache._in_memory) - before) == 1
+    assert len(set(weights._in_memory) - before) == 1
     for program in programs:
         assert_right(program)
 
 
 def test_a_replaced_file_is_another_model_and_leaves_the_loaded_one_alone(tmp_path):
     path = save(tmp_path / "m.onnx")
-    programs = [assert_right(start(path)) for _ in range(2)]
+    programs = [assert_right(start(path, shapes={"x": (20, 600)})) for _ in range(2)]
     assert_right(start(save(path, seed=1)), seed=1)
-    shutil.rmtree(tmp_path)
-    for program in programs:
-        assert_right(program, 33)
+    for program, compilations in zip(programs, (2, 1), strict=True):
+        shutil.rmtree(tmp_path)
+        assert assert_right(program, 33).compilations == compilations
+        finish_writing()
 
 
 def test_replaced_external_data_is_another_model(tmp_path):
@@ -116,7 +124,7 @@ def test_damage_to_any_one_entry_is_a_miss(tmp_path, cache, damage):
         entry.write_bytes(damage(entry.read_bytes())) if damage else entry.unlink()
         gc.collect()
         assert_right(assert_right(start(path)), 31)
-    assert len(entries) == 4  # The summary, the graph, the plan and its weight.
+    assert len(entries) == 4  # The interface, the file's copy, the artifact and its weight.
 
 
 @pytest.mark.parametrize("keeps_size", [False, True])
@@ -132,7 +140,7 @@ def test_damage_does_not_reach_a_running_program(tmp_path, cache, keeps_size):
 
 
 def test_losing_both_the_file_and_its_copy_is_an_error(tmp_path, cache):
-    program = assert_right(start(path := save(tmp_path / "m.onnx")))
+    program = assert_right(start(path := save(tmp_path / "m.onnx"), shapes={"x": (20, 600)}))
     save(path, seed=1)
     for entry in cache.iterdir():
         entry.write_bytes(b"damaged")

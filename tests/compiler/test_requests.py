@@ -152,9 +152,29 @@ IMAGE = model_bytes(
         pytest.param(IMAGE, lambda n: floats(1, 3, 8 + n // 10, 8 + n % 10 * 3), id="images"),
     ],
 )
-def test_two_hundred_sizes_compile_a_handful_of_times(source, request_number):
+def test_two_hundred_sizes_compile_once(source, request_number):
     program, oracle = ferrule.compile(ferrule.load(source)), onnxruntime.InferenceSession(source)
     for number in np.random.default_rng(0).permutation(200):
         feeds = {"x": request_number(number)}
         np.testing.assert_allclose(program.run(feeds)["y"], oracle.run(None, feeds)[0], atol=1e-4)
-    assert 1 <= program.compilations <= 5 and not program.host_ops
+    assert program.compilations == 1 and not program.host_ops
+
+
+def test_open_sizes_that_meet_are_checked_before_any_kernel_runs(device):
+    text = "g (float[a, b] x, float[c, d] w, float[e, f] bias) => (float[?, ?] y) { h = MatMul(x, w) y = Add(h, bias) }"
+    program = ferrule.compile(ferrule.load(model_bytes(text)), device)
+
+    def run(*shapes):
+        x, w, bias = (floats(*shape, seed=seed) for seed, shape in enumerate(shapes))
+        np.testing.assert_allclose(program.run({"x": x, "w": w, "bias": bias})["y"], x @ w + bias, atol=1e-5)
+
+    run((3, 4), (4, 5), (3, 5))
+    run((3, 4), (4, 5), (1, 5))  # One row for the whole batch is usual.
+    with pytest.raises(errors.ShapeError, match=r"MatMul.*4.*9000"):
+        run((3, 4), (9000, 5), (3, 5))
+    with pytest.raises(errors.ShapeError, match=r"Add.*3 and 2"):
+        run((3, 4), (4, 5), (2, 5))
+    assert program.compilations == (device == "cpu")
+    for shapes in [((3, 4), (4, 5), (3, 1)), ((1, 4), (4, 1), (6, 20)), ((2, 0), (0, 2), (1, 1))]:
+        run(*shapes)
+    assert program.compilations == 2 * (device == "cpu")

@@ -33,16 +33,16 @@ def test_a_token_copies_no_cache_and_compiles_nothing():
     program = ferrule.compile(decoder(), state=LINKS)
     for tokens in [[1] * 200, *[[2]] * 400]:
         program.run({"tokens": tokens})
-    assert program.compilations == 2
+    assert program.compilations == 1
     assert max(np.prod(work.shape) for work in steps_of(program, {"tokens": [3]})) <= 32
 
 
-def test_one_token_gets_code_of_its_own_after_several_prompts():
+def test_prompts_and_single_tokens_share_one_compilation():
     program, counts = ferrule.compile(decoder(), state=LINKS), []
     for length in (5, 9, 4, 1, 1, 6, 1):
         program.run({"tokens": [1] * length})
         counts.append(program.compilations)
-    assert counts == [1, 2, 2, 3, 3, 3, 3]
+    assert counts == [1] * 7
 
 
 @on_each_device

@@ -6,7 +6,8 @@ import random
 import pytest
 
 from ferrule.ir import sizes
-from ferrule.ir.sizes import Assumptions, Undecided, as_symbol, assuming, substitute, symbol
+from ferrule.ir.conditions import at_least, equal_sizes, possibly, provably
+from ferrule.ir.sizes import Undecided, as_symbol, substitute, symbol
 
 A, B = symbol("a"), symbol("b")
 
@@ -37,11 +38,11 @@ def test_simplifying_keeps_the_value_and_the_bounds(seed):
             assert low <= substitute(size, {as_symbol(A): a, as_symbol(B): b}) == exact(a, b) <= high, size
 
 
-def test_an_answer_from_examples_leaves_a_guard():
+def test_a_question_has_no_answer_unless_it_holds_for_all_sizes():
     assert A + 1 > 0
     with pytest.raises(Undecided):
         bool(A > B)
-    with assuming(assumptions := Assumptions({as_symbol(A): 5, as_symbol(B): 3})):
-        assert A > B
-    (guard,) = assumptions.guards
-    assert [guard.holds({as_symbol(A): a, as_symbol(B): 3}) for a in (9, 4, 3)] == [True, True, False]
+    assert provably(at_least(A + B, A)) and not provably(at_least(A, B)) and possibly(at_least(A, B))
+    assert not possibly(equal_sizes(A + 1, A))
+    with pytest.raises(TypeError, match="no truth"):
+        bool(equal_sizes(A, B))

@@ -8,7 +8,7 @@ from support.models import floats
 import ferrule
 from ferrule import ops
 from ferrule.lower.formula import Formula, apply
-from ferrule.lower.memory import lifetimes
+from ferrule.lower.memory import lifetimes, stacking
 from ferrule.lower.steps import Pointwise, Step, Store
 from ferrule.lower.views import Buffer, dense_view
 
@@ -23,7 +23,7 @@ def adding(target, *sources):
 def live_together(steps):
     """The pairs of buffers that may not share memory. Each buffer is paired with itself too."""
     live, pairs, ended = set(), set(), set()
-    for starts, buffer in lifetimes(steps):
+    for starts, buffer, _ in lifetimes(steps):
         if starts:
             assert buffer not in live | ended
             live.add(buffer)
@@ -75,3 +75,17 @@ def test_a_shared_arena_gives_right_results_as_sizes_grow_and_shrink(seed, monke
     for rows in (5, 8, 9, 10, 11, 200, 3, 64):
         feeds = {"x": floats(rows, 24, seed=rows)}
         assert difference(program.run(feeds)["y"], reference.run(feeds)["y"]) is None, rows
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_order_chosen_for_some_sizes_keeps_buffers_apart_at_any_others(seed):
+    rng, written, steps = np.random.default_rng(seed), [Buffer(FLOAT, 8, "input")], []
+    for _ in range(30):
+        sources = [written[n] for n in rng.integers(max(len(written) - 6, 0), len(written), size=2)]
+        written.append(Buffer(FLOAT, int(rng.integers(8, 200))))
+        steps.append(adding(written[-1], *sources))
+    sizes, spans = {buffer: int(rng.integers(1, 999)) for buffer in written}, {}
+    for buffer, beneath in stacking(lifetimes(steps)).items():
+        start = max((spans[each].stop for each in beneath), default=0)
+        spans[buffer] = range(start, start + sizes[buffer])
+    assert all(not set(spans[a]) & set(spans[b]) for a, b in (pair for pair in live_together(steps) if len(pair) == 2))

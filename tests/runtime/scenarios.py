@@ -72,6 +72,33 @@ def fork_while_others_run():
         worker.result()
 
 
+def _private_bytes():
+    rows = dict(line.split(":") for line in Path("/proc/self/smaps_rollup").read_text().splitlines()[1:])
+    return 1024 * int(rows["Private_Dirty"].split()[0])
+
+
+def forked_workers_share_weights():
+    weights = np.random.default_rng(0).standard_normal((4096, 4096), np.float32)
+    session = ort.InferenceSession(
+        model_bytes("g (float[n, 4096] x) => (float[n, 4096] y) { y = MatMul(x, w) }", w=weights)
+    )
+
+    def work():
+        (y,) = session.run(None, {"x": np.eye(2, 4096, dtype=np.float32)})
+        sys.exit(not np.array_equal(y, weights[:2]) or _private_bytes() > weights.nbytes // 2)
+
+    (child := multiprocessing.get_context("fork").Process(target=work)).start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def callers_divide_the_workers():
+    """More callers than workers, with other limits each, must still get their own answers."""
+    sessions = [open_session(threads=threads) for threads in (8, 3, 2)]
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda seed: serve(sessions[seed % 3], seed, 200 + seed % 56), range(600)))
+
+
 def sent_to_another_process():
     session = open_session()
     serve(session)

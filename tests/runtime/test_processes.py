@@ -4,8 +4,9 @@ import os
 import sys
 
 import pytest
+from support.dense_service import DENSE
 from support.paths import TESTS
-from support.processes import finish, start_python
+from support.processes import finish, python, start_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these use fork, /proc and resource limits")
 
@@ -26,6 +27,8 @@ def assert_done(process):
         "many_threads",
         "fork",
         "fork_while_others_run",
+        "forked_workers_share_weights",
+        "callers_divide_the_workers",
         "sent_to_another_process",
         "idle",
         "one_thread_starts_no_worker",
@@ -77,6 +80,24 @@ def test_a_damaged_cache_is_never_run(tmp_path):
 def test_a_cache_folder_that_cannot_be_made(tmp_path):
     (tmp_path / "file").touch()
     assert_done(start("one_request", FERRULE_CACHE_DIR=tmp_path / "file" / "cache"))
+
+
+def test_a_cache_that_was_filled_elsewhere_serves_without_a_write_or_a_compiler(tmp_path):
+    (path := tmp_path / "model.onnx").write_bytes(DENSE)
+    output, _ = python("-m", "ferrule", "warm", path, FERRULE_CACHE_DIR=tmp_path / "built")
+    assert "has the code" in output
+    (tmp_path / "built").rename(tmp_path / "moved")
+    script = """import os, sys, numpy
+from ferrule import ort
+def refuse(event, details):
+    if event in ("os.utime", "os.mkdir") or (event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)):
+        raise PermissionError
+sys.addaudithook(refuse)
+session = ort.InferenceSession(sys.argv[1], ort.SessionOptions(intra_op_num_threads=5))
+session.run(None, {"x": numpy.ones((300, session.get_inputs()[0].shape[1]), "f")})
+print(session.get_statistics()["compilations"], *{"llvmlite", "onnx", "ferrule.ir"} & set(sys.modules))"""
+    assert python("-c", script, path, FERRULE_CACHE_DIR=tmp_path / "moved")[0].split() == ["0"]
+    assert "was not kept" in python("-m", "ferrule", "warm", path, status=2, FERRULE_CACHE_MB=0)[1]
 
 
 def test_a_read_only_cache_folder(tmp_path):

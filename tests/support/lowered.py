@@ -6,8 +6,10 @@ import numpy as np
 
 import ferrule
 from ferrule import ops
+from ferrule.ir.constraints import Constraints, Symbols
+from ferrule.lower.control import Region
 from ferrule.lower.formula import Apply, BoundsCheck, EpilogueInput, Formula, Literal, Load
-from ferrule.lower.lowering import lower
+from ferrule.lower.regions import lower
 from ferrule.lower.steps import Kernel, Pointwise, Store
 from ferrule.lower.views import Address, Buffer, View, dense_view, temporary
 
@@ -103,9 +105,10 @@ def lowered(build, *arrays):
     results = built if isinstance(built := build(*inputs), tuple) else (built,)
     graph = ferrule.Graph(inputs, {f"y{number}": value for number, value in enumerate(results)})
     wanted = ferrule.compile(graph, "reference").run(feeds).values()
-    plan = lower(graph, {ops.MatMul: lower_matmul}, None)
-    memory = Memory({buffer: array.flatten() for buffer, array in zip(plan.inputs, arrays, strict=True)})
-    memory.run(plan.steps)
-    for view, array in zip(plan.outputs, wanted, strict=True):
+    plan = lower(Region(graph, len(results), Constraints(Symbols())), {ops.MatMul: lower_matmul}, None)
+    memory = Memory({x.address.buffer: array.flatten() for x, array in zip(plan.inputs, arrays, strict=True)})
+    memory.run(steps := [step for step in plan.steps if isinstance(step.action, Kernel)])
+    for register, array in zip(plan.outputs, wanted, strict=True):
+        view = dense_view(register.address.buffer, register.type.shape)
         np.testing.assert_allclose(memory.read(view), array, rtol=1e-9, atol=1e-12, strict=True)
-    return plan.steps
+    return steps

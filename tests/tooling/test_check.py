@@ -8,39 +8,28 @@ from support.models import floats, model_bytes
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.reference import interpret
-from ferrule.compiler.program import Options
+from ferrule.backends.cpu import Cpu
+from ferrule.compiler.options import Options
 from ferrule.tooling.check import check, compare
 
 FEEDS = {"x": floats(8)}
 
 
-class FaultyDevice:
-    """The reference, except that `tanh` is doubled where `spoils` says so."""
+class FaultyDevice(Cpu):
+    """`tanh` is doubled where `spoils` says so."""
 
     def __init__(self, spoils):
+        super().__init__(1, half=False)
         self.spoils, self.builds = spoils, 0
 
-    def supports(self, node):
-        return True
-
-    def build(self, graph):
+    def rewrite(self, graph):
         self.builds += 1
-        graph = graph.copy()
         for node in graph.nodes():
             if getattr(node.op, "function", None) == "tanh" and self.spoils(value := node.output(), graph):
                 readers, doubled = value.consumers, ops.add(value, value)
                 for reader in readers:
                     reader.replace_source_output(doubled)
-        return Interpreted(graph)
-
-
-class Interpreted:
-    def __init__(self, graph):
-        self.graph = graph
-
-    def bind(self, sizes):
-        return lambda arguments: interpret(self.graph, arguments)
+        super().rewrite(graph)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import ferrule
 from ferrule import ops
 from ferrule.cli import devices
 from ferrule.cli.commands import app
-from ferrule.compiler.program import DEVICES, Options
+from ferrule.compiler.options import DEVICES, Options
 from ferrule.errors import GraphError, UnsupportedError
 from ferrule.ir.types import FLOAT64
 from ferrule.llvm import jit
@@ -26,8 +26,7 @@ def image_graph():
 
 @pytest.mark.parametrize("device", ["cpu", "reference"])
 def test_a_sound_graph_has_no_problem_and_nothing_is_compiled(device, monkeypatch):
-    Options().open_device()  # A matrix unit is checked once for the process.
-    monkeypatch.setattr(jit, "load", None)
+    monkeypatch.setattr(jit, "Batch", None)
     graph = image_graph()
     before = str(graph)
     assert ferrule.validate(graph, device) == []
@@ -69,7 +68,7 @@ def test_types_that_a_device_lacks(monkeypatch):
             return "no float64" if any(value.dtype == FLOAT64 for value in (*node.sources, *node.outputs)) else None
 
     open_device = Options.open_device
-    monkeypatch.setattr("ferrule.compiler.program.DEVICES", (*DEVICES, "small"))
+    monkeypatch.setattr("ferrule.compiler.options.DEVICES", (*DEVICES, "small"))
     monkeypatch.setattr(Options, "open_device", lambda o: WithoutDoubles() if o.device == "small" else open_device(o))
     x = ferrule.parameter("x", np.float32, (3,))
     (problem,) = ferrule.validate(ferrule.Graph([x], {"a": -x, "b": ops.cast(x, FLOAT64)}), "small")

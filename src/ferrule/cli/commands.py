@@ -10,8 +10,8 @@ import typer
 
 from ferrule import api
 from ferrule.cli import display
-from ferrule.compiler.model_cache import inputs_of
-from ferrule.compiler.program import DEVICES, Options
+from ferrule.compiler.lazy_graph import inputs_of
+from ferrule.compiler.options import DEVICES, Options
 from ferrule.errors import FerruleError, GraphError, RunError
 from ferrule.ir import Graph
 from ferrule.runtime.system import usable_cores

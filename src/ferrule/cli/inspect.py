@@ -9,7 +9,7 @@ import typer
 from ferrule import api
 from ferrule.cli import display, inspect_display
 from ferrule.cli.commands import Inputs, Model, Precision, Seed, Shapes, Threads, app
-from ferrule.compiler.program import Options
+from ferrule.compiler.options import Options
 from ferrule.errors import FeedError, GraphError, MissingFileError, RunError, UnsupportedError
 from ferrule.tooling import arrays, examples, hub
 
@@ -24,9 +24,10 @@ def inspect(
     static: Annotated[bool, typer.Option("--static", help="Only read the file: compile and run nothing.")] = False,
     steps: Annotated[bool, typer.Option("--steps", help="List every step, and the nodes that fused into it.")] = False,
     stage: Annotated[
-        str | None, typer.Option("--graph", help="Print the graph: imported, specialized or rewritten.")
+        str | None, typer.Option("--graph", help="Print the graph (imported, specialized or rewritten), or the plan.")
     ] = None,
     assembly: Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Print this step's assembly.")] = None,
+    llvm: Annotated[int | None, typer.Option(min=0, metavar="STEP", help="Print this step's LLVM IR.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print everything as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Save a page that draws the graph before and after fusion.")] = None,
     seconds: Annotated[float, typer.Option(min=0, max=86400, help="How long to keep timing the steps.")] = 0.5,
@@ -39,7 +40,7 @@ def inspect(
 
     if stage not in (None, *inspection.STAGES):
         raise UnsupportedError(f"there is no stage {stage!r}; choose from {', '.join(inspection.STAGES)}")
-    needs_run = bool(steps or html or assembly is not None or stage not in (None, "imported"))
+    needs_run = bool(steps or html or (assembly, llvm) != (None, None) or stage not in (None, "imported"))
     if static and needs_run:
         raise UnsupportedError("steps, their code, the page and later stages need a run; leave out --static")
     if html and (html.is_dir() or not html.parent.is_dir()):
@@ -55,7 +56,7 @@ def inspect(
         given = arrays.read_inputs(graph, inputs or ())
         try:
             feeds = examples.complete_feeds(graph, given, shapes or (), seed)
-            compiled = inspection.compile_and_measure(graph, feeds, options, seconds, assembly)
+            compiled = inspection.compile_and_measure(graph, feeds, options, seconds, bool(shapes))
         except (FeedError, GraphError, RunError) as error:
             if examples.required_inputs(graph).keys() - given.keys():
                 error.add_note(_ADVICE)
@@ -68,7 +69,9 @@ def inspect(
             if stage and stage != "imported":
                 report["graph"] = compiled.stage_text(stage)
             if assembly is not None:
-                report["assembly"] = compiled.assembly()
+                report["assembly"] = compiled.assembly(assembly)
+            if llvm is not None:
+                report["llvm"] = "\n".join(compiled.llvm(llvm))
     if html:
         page.write_page(Path(model).name, graph, report, html)
     if as_json:

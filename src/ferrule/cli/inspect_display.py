@@ -31,7 +31,7 @@ def _listing(text: str) -> None:
 
 
 def report(found: Report, each_step: bool) -> None:
-    listings = [found[key] for key in ("graph", "assembly") if key in found]
+    listings = [found[key] for key in ("graph", "assembly", "llvm") if key in found]
     if not listings:
         _model(found)
         if "steps" in found:

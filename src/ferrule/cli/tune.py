@@ -7,7 +7,7 @@ import typer
 
 from ferrule import api
 from ferrule.cli import commands, display
-from ferrule.compiler.program import Options
+from ferrule.compiler.options import Options
 from ferrule.tooling import hub
 
 

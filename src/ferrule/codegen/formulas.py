@@ -7,6 +7,7 @@ from typing import Any
 
 from ferrule.codegen import scalar
 from ferrule.codegen.emitter import Emitter
+from ferrule.ir.sizes import Size, bounds
 from ferrule.ir.types import INT64, register_type
 from ferrule.llvm.builder import Index, Pointer, Value
 from ferrule.lower.formula import Apply, BoundsCheck, EpilogueInput, Formula, Literal, Load
@@ -78,6 +79,11 @@ class RowEvaluator:
             value = pointer.load(lanes if stride else 1)
         elif load.strides[-1] == -1:
             value = (pointer + (1 - lanes)).load(lanes).pick(range(lanes)[::-1])
+        elif lanes > 1 and _is_zero_or_one(load.strides[-1]):
+            loaded = builder.variable(builder.spread(pointer.load(), lanes))
+            with builder.when(stride.differs(0)):
+                loaded.value = pointer.load(lanes)
+            value = loaded.value
         else:
             value = builder.vector([pointer[lane * stride] for lane in range(lanes)])
         return scalar.from_memory(value, load.dtype)
@@ -116,6 +122,12 @@ class EpilogueWriter:
         lanes = self.emitter.target.lanes(source.dtype.itemsize)
         unroll = unroll if formula_cost(self.row.formula) < 12 else 1
         self.emitter.each_vector(count, lanes, lambda i, n: self.write(column + i, n, (source + i).load(n)), unroll)
+
+
+def _is_zero_or_one(stride: Size) -> bool:
+    """As that of a contiguous axis is, if it is broadcast in some runs only."""
+    low, high = bounds(stride)
+    return low >= 0 and high <= 1
 
 
 def formula_cost(formula: Formula) -> int:

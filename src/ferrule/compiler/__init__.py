@@ -1,4 +1,4 @@
-"""From a graph to a program: specialising, cutting into stages, and choosing a variant for each run."""
+"""From a graph to a program. `pipeline.py` is the compiler, and the rest decides when it runs and keeps its results."""
 
 from ferrule.compiler.program import Program
 

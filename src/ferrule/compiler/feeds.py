@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.backends.device import DeviceArray
-from ferrule.compiler.stage import row_major, stand_in
+from ferrule.compiler.interface import InputType
 from ferrule.errors import FeedError
-from ferrule.ir import Array, DType, OpaqueType, Output, TensorType, Type
-from ferrule.ir.graph import bind_symbols
-from ferrule.ir.sizes import Size, Symbol, substitute
-from ferrule.ir.types import STRING, is_float, type_of
+from ferrule.forking import no_fork
+from ferrule.runtime.values import DeviceArray, row_major
+
+if TYPE_CHECKING:
+    from ferrule.ir import Array, DType, Type
+
+STRING = np.dtype(object)
 
 
 def unknown_name(kind: str, name: Any, choices: Collection[str]) -> FeedError:
+    with no_fork():
+        import difflib
+
     close = difflib.get_close_matches(str(name), choices, 1)
     hint = f"did you mean {close[0]!r}?" if close else f"choose from {_listed(choices)}"
     return FeedError(f"the model has no {kind} named {name!r}; {hint}")
@@ -32,16 +36,16 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "") or "none"
 
 
-def as_argument(name: str, type: Type, value: Any) -> Any:
-    """A feed in the form that stages take. Arrays are never converted to another element type."""
-    if isinstance(type, OpaqueType) and type.kind != "tensor":
-        if (value is None and type.kind != "sequence") or (isinstance(value, dict) and type.kind != "sequence"):
+def as_argument(name: str, type: Type | InputType, value: Any) -> Any:
+    """A feed in the form that executables take. Arrays are never converted to another element type."""
+    if (kind := getattr(type, "kind", "tensor")) != "tensor":
+        if (value is None and kind != "sequence") or (isinstance(value, dict) and kind != "sequence"):
             return value
-        if isinstance(value, list | tuple) and type.kind != "map":
+        if isinstance(value, list | tuple) and kind != "map":
             return [item if isinstance(item, dict) else _as_tensor(name, type.dtype, item) for item in value]
-        if type.kind in ("sequence", "map"):
-            expected = "list" if type.kind == "sequence" else "dict"
-            raise FeedError(f"input {name!r} is a {type.kind}, but got {value.__class__.__name__}; pass a {expected}")
+        if kind in ("sequence", "map"):
+            expected = "list" if kind == "sequence" else "dict"
+            raise FeedError(f"input {name!r} is a {kind}, but got {value.__class__.__name__}; pass a {expected}")
     return _as_tensor(name, type.dtype, value)
 
 
@@ -65,7 +69,7 @@ def _as_tensor(name: str, dtype: DType | None, value: Any) -> Any:
         # Python's numbers have no width, so they take the input's, if they survive it.
         with np.errstate(all="ignore"):
             converted = array.astype(dtype)
-        if not array.size or (dtype != STRING and (is_float(dtype) or np.array_equal(converted, array))):
+        if not array.size or (dtype != STRING and ("float" in dtype.name or np.array_equal(converted, array))):
             array = converted
     elif not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
@@ -80,21 +84,24 @@ def _wrong_element_type(name: str, dtype: DType, array: Array | DeviceArray) -> 
     return FeedError(f"input {name!r} must be {dtype.name}, but is {array.dtype.name}; convert it with astype()")
 
 
-def check_shapes(inputs: Mapping[str, Output], arguments: Sequence[Any]) -> None:
-    sizes: dict[Symbol, Size] = {}
-    for value, argument in zip(inputs.values(), arguments, strict=True):
-        bind_symbols(value.type, type_of(stand_in(argument)), sizes)
-    for (name, value), argument in zip(inputs.items(), arguments, strict=True):
-        if isinstance(value.type, TensorType):
-            _check_shape(name, value.type, argument.shape, (substitute(size, sizes) for size in value.shape))
+def check_arguments(inputs: Mapping[str, InputType], arguments: Sequence[Any]) -> None:
+    pairs = zip(inputs.items(), arguments, strict=True)
+    check_shapes(inputs, {name: argument.shape for (name, type), argument in pairs if type.shape is not None})
 
 
-def _check_shape(name: str, type: TensorType, shape: tuple[int, ...], expected: Iterable[Size]) -> None:
-    def refuse(reason: str) -> FeedError:
-        return FeedError(f"input {name!r} is {type}, but got the shape {list(shape)}: {reason}")
-
-    if len(shape) != type.rank:
-        raise refuse(f"rank {len(shape)} instead of {type.rank}; reshape it")
-    for axis, (size, wanted) in enumerate(zip(shape, expected, strict=True)):
-        if size != wanted:
-            raise refuse(f"axis {axis} has size {size} and must have {wanted}")
+def check_shapes(inputs: Mapping[str, InputType], shapes: Mapping[str, Sequence[Any]]) -> None:
+    """A string stands for any size."""
+    symbols: dict[Any, int] = {}
+    for name, shape in shapes.items():
+        if not all(isinstance(size, str) or (isinstance(size, int | np.integer) and size >= 0) for size in shape):
+            raise FeedError(f"input {name!r} cannot have the shape {shape}; give whole numbers from 0 up, or names")
+        if (declared := inputs[name].shape) is None:
+            continue
+        found = f"input {name!r} is {inputs[name].text}, but got the shape {list(shape)}"
+        if len(shape) != len(declared):
+            raise FeedError(f"{found}: rank {len(shape)} instead of {len(declared)}; reshape it")
+        for axis, (size, wanted) in enumerate(zip(shape, declared, strict=True)):
+            if isinstance(size, str) or wanted is None:
+                continue
+            if size != (wanted := wanted if isinstance(wanted, int) else symbols.setdefault(wanted, size)):
+                raise FeedError(f"{found}: axis {axis} has size {size} and must have {wanted}")

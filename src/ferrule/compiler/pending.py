@@ -5,7 +5,8 @@ from __future__ import annotations
 from functools import cached_property
 from typing import Any
 
-from ferrule.backends.device import Accelerator, DeviceArray, on_host
+from ferrule.backends.device import Accelerator
+from ferrule.runtime.values import DeviceArray, on_host
 
 
 class PendingRun:

@@ -2,112 +2,90 @@
 
 from __future__ import annotations
 
-import re
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import Accelerator, Device, Trace, compiling, on_host
-from ferrule.backends.reference import interpret
-from ferrule.compiler.feeds import as_argument, check_shapes, missing_inputs, unknown_name
+from ferrule.backends.device import Accelerator
+from ferrule.compiler.feeds import as_argument, check_arguments, check_shapes, missing_inputs, unknown_name
+from ferrule.compiler.function import Compiler, Function
+from ferrule.compiler.interface import InputType
+from ferrule.compiler.options import Options
 from ferrule.compiler.pending import PendingRun
-from ferrule.compiler.plan_cache import CachedStage
-from ferrule.compiler.source import Source
-from ferrule.compiler.stage import Stage, StopTest, Workshop, copied
-from ferrule.errors import FeedError, GraphError, LimitError, UnsupportedError
-from ferrule.ir import Graph, Output, Parameter, TensorType
-from ferrule.ir.graph import bind_symbols
-from ferrule.ir.sizes import Size, Symbol, as_symbol, symbols_in
-from ferrule.ops.sources import Constant
+from ferrule.compiler.request import Shapes
+from ferrule.compiler.source import Source, version_digest
+from ferrule.errors import FeedError, LimitError, UnsupportedError
+from ferrule.forking import no_fork
+from ferrule.runtime.executable import StopTest, Trace
+from ferrule.runtime.values import copied, on_host
 
-DEVICES = ("cpu", "opencl", "cuda", "reference")
-# Stand-ins for a size that `shapes` leaves open, tried in turn until the model accepts one.
-EXAMPLE_SIZES = (64, 256, 2)
-
-Shapes = Mapping[str, Sequence[int | str]]
-
-
-@dataclass(frozen=True)
-class Options:
-    # A name, or a pyopencl queue.
-    device: Any = "cpu"
-    threads: int | None = None
-    precision: str = "full"
-
-    def __post_init__(self) -> None:
-        if self.family not in DEVICES:
-            raise UnsupportedError(f"there is no device {self.device!r}; choose from {', '.join(DEVICES)}")
-        if self.precision not in ("full", "half"):
-            raise UnsupportedError(f"there is no precision {self.precision!r}; choose 'full' or 'half'")
-        if self.threads is not None and (not isinstance(self.threads, int | np.integer) or self.threads < 1):
-            raise UnsupportedError(f"threads={self.threads!r} is not possible; give 1 or more, or None for every core")
-
-    @property
-    def family(self) -> str | None:
-        """The device's name without its number."""
-        if isinstance(self.device, str):
-            return re.sub(r"^(opencl|cuda):[0-9]{1,4}\Z", r"\1", self.device)
-        return "opencl" if isinstance(self.device, getattr(sys.modules.get("pyopencl"), "CommandQueue", ())) else None
-
-    def open_device(self) -> Device:
-        """Imports late, so that importing ferrule loads no LLVM, and under the lock, so that no fork cuts one short."""
-        with compiling():
-            if self.family == "opencl":
-                from ferrule.backends.gpu.opencl.driver import open_opencl
-
-                return open_opencl(self.device, half=self.precision == "half")
-            if self.family == "cuda":
-                from ferrule.backends.gpu.cuda import open_cuda
-
-                return open_cuda(self)
-            from ferrule.backends.cpu import Cpu
-
-            return Cpu(self.threads, half=self.precision == "half")
+Runner = Callable[[Sequence[Any], StopTest, Trace | None], list[Any]]
 
 
 @dataclass(frozen=True)
 class _Route:
     """How to run when a certain set of inputs is fed: what each must be, and what takes them."""
 
-    inputs: list[tuple[str, Any, Any]]
-    run: Callable[[Sequence[Any], StopTest], list[Any]]
-    stage: Stage | None
+    inputs: list[tuple[str, InputType, Any]]
+    run: Runner
+    function: Function | None
 
 
 class Program:
-    """Made by `ferrule.compile`. Machine code is generated on the first run, and again only as new sizes need it.
+    """Made by `ferrule.compile`. Its code serves every size that the model leaves open.
 
-    Any number of threads may run one program at once. It pickles as its graph and options, and on the CPU
-    it survives `fork`.
+    Any number of threads may run one program at once. It pickles, and on the CPU it survives `fork`.
+
+    `source`, `options`, `compiler`, `accelerator`, `prepare` and `launch` are for the rest of ferrule.
     """
 
     def __init__(self, source: Source, options: Options) -> None:
-        self._source, self._options = source, options
-        self._output_names = source.output_names
-        self._workshop = None if options.device == "reference" else Workshop(options.open_device())
-        device = self._workshop and self._workshop.device
-        self._memory = device if isinstance(device, Accelerator) else None
+        self.source, self.options = source, options
+        self.compiler = None if options.device == "reference" else Compiler(options.open_device(), options.log_level)
+        device = self.compiler and self.compiler.device
+        self.accelerator = device if isinstance(device, Accelerator) else None
+        self._output_names = source.interface.output_names
         self._routes: dict[tuple[str, ...], _Route] = {}
         self._routes_by_set: dict[frozenset[str], _Route] = {}
+        self._shapes: Shapes | None = None
+        self._runs = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not isinstance(self._options.device, str):
+        if not isinstance(self.options.device, str):
             raise UnsupportedError("a program on your own queue cannot be pickled; compile it for 'opencl' instead")
-        return type(self), (self._source, self._options)
+        code = self.compiler and {self._identity(): dict(self.compiler.artifacts)}
+        return _unpickled, (type(self), self.source, self.options, self._shapes, code)
+
+    def _identity(self) -> tuple[str, str]:
+        assert self.compiler is not None
+        return version_digest(), self.compiler.device.identity
 
     @property
     def host_ops(self) -> list[str]:
-        """The nodes that run in NumPy and not in generated code, among what has been compiled so far."""
-        return list(self._workshop.host_ops) if self._workshop else []
+        """The nodes that run in NumPy and not in generated code."""
+        return list(self.compiler.host_ops) if self.compiler else []
 
     @property
     def compilations(self) -> int:
-        """How many times machine code has been built: once for each variant of each stage."""
-        return self._workshop.compilations if self._workshop else 0
+        """How many times machine code has been built."""
+        return self.compiler.compilations if self.compiler else 0
+
+    @property
+    def statistics(self) -> dict[str, int]:
+        """Counts of runs, compilations and cache hits, and the bytes held as weights and as working memory."""
+        functions = [route.function for route in list(self._routes_by_set.values()) if route.function]
+        executables = [executable for function in functions for executable in function.all_executables()]
+        weights = {key: size for executable in executables for key, size in executable.weight_sizes.items()}
+        return {
+            "runs": self._runs,
+            "compilations": self.compilations,
+            "cache_hits": self.compiler.cache_hits if self.compiler else 0,
+            "weight_bytes": sum(weights.values()),
+            "working_bytes": sum(executable.working_bytes for executable in executables),
+        }
 
     @property
     def state(self) -> dict[str, Any]:
@@ -118,18 +96,18 @@ class Program:
         """Start the state afresh, as zeros. An open axis has size 0 if it grows, and else size 1."""
 
     def run(self, feeds: Mapping[str, Any], should_stop: StopTest = None) -> dict[str, Any]:
-        """New arrays by output name. `should_stop` is polled between stages and trips of a loop."""
-        results = self._launch(feeds, should_stop)
-        return results if self._memory is None else {name: on_host(value) for name, value in results.items()}
+        """New arrays by output name. `should_stop` is polled between steps, every few milliseconds."""
+        results = self.launch(feeds, should_stop)
+        return results if self.accelerator is None else {name: on_host(value) for name, value in results.items()}
 
     def start(self, feeds: Mapping[str, Any]) -> PendingRun:
         """Enqueue a run on a GPU and return without waiting for it. Any other device has finished by then."""
-        return PendingRun(self._launch(feeds, None), self._memory)
+        return PendingRun(self.launch(feeds), self.accelerator)
 
-    def _argument(self, name: str, type: Any, value: Any) -> Any:
-        return as_argument(name, type, (self._memory and self._memory.adopt(name, value)) or value)
-
-    def _launch(self, feeds: Mapping[str, Any], should_stop: StopTest) -> dict[str, Any]:
+    def launch(
+        self, feeds: Mapping[str, Any], should_stop: StopTest = None, trace: Trace | None = None
+    ) -> dict[str, Any]:
+        """Like `run`, but results stay where they were computed, and each step is added to `trace`."""
         route = self._route(feeds)
         arguments = []
         for name, type, dtype in route.inputs:
@@ -138,134 +116,97 @@ class Program:
             if not (ready and (flags := value.flags).c_contiguous and flags.aligned):
                 value = self._argument(name, type, value)
             arguments.append(value)
+        self._runs += 1
         try:
-            return dict(zip(self._output_names, route.run(arguments, should_stop), strict=True))
+            return dict(zip(self._output_names, route.run(arguments, should_stop, trace), strict=True))
         except LimitError:
             raise
         except MemoryError as error:
             raise LimitError(f"the run needs more memory than there is; check the inputs' sizes. {error}") from None
 
-    def _trace(self, feeds: Mapping[str, Any]) -> Trace:
-        """Run once, and return the steps that ran."""
-        route = self._route(feeds)
-        if route.stage is None:
-            raise UnsupportedError("only generated code can be profiled; use the cpu device and feed every input")
-        trace: Trace = []
-        route.stage.run([self._argument(name, type, feeds[name]) for name, type, _ in route.inputs], None, trace)
-        return trace
+    def prepare(self, shapes: Shapes | None = None) -> Program:
+        """Compile for the usual run, which feeds the inputs that it must and those that `shapes` names."""
+        inputs, self._shapes = self.source.interface.inputs, shapes
+        for name in shapes or ():
+            if name not in inputs:
+                raise unknown_name("input", name, inputs)
+        check_shapes(inputs, shapes or {})
+        fed = [name for name, type in inputs.items() if name in (shapes or ()) or not _may_be_absent(type)]
+        if (function := self._route(dict.fromkeys(fed)).function) is not None:
+            if shapes is not None:
+                shapes = {name: [n if isinstance(n, str) else int(n) for n in shape] for name, shape in shapes.items()}
+                function.name += ascii(sorted(shapes.items()))
+            function.prepare(shapes)
+        return self
+
+    def _argument(self, name: str, type: InputType, value: Any) -> Any:
+        return as_argument(name, type, (self.accelerator and self.accelerator.adopt(name, value)) or value)
 
     def _route(self, feeds: Mapping[str, Any]) -> _Route:
         if feeds.__class__ is not dict and not isinstance(feeds, Mapping):
             raise FeedError(f"feeds must be a dict of arrays by input name, not {type(feeds).__name__}")
         route = self._routes.get(names := tuple(feeds))
         if route is None:
-            route = self._routes_by_set.get(frozenset(names)) or self._new_route(names)
+            with no_fork():
+                route = self._routes_by_set.get(frozenset(names)) or self._new_route(set(names))
             self._routes[names] = route = self._routes_by_set.setdefault(frozenset(names), route)
         return route
 
-    def _new_route(self, names: Sequence[str]) -> _Route:
-        source = self._source
+    def _new_route(self, names: set[str]) -> _Route:
+        source, inputs = self.source, self.source.interface.inputs
         for name in names:
-            if name not in source.inputs:
-                raise unknown_name("input", name, source.inputs)
-        absent = {name: value for name, value in source.inputs.items() if name not in names}
-        stored = [name for name, value in absent.items() if getattr(value.op, "default", None) is not None]
-        optional = [name for name, value in absent.items() if getattr(value.type, "kind", None) == "optional"]
-        if missing := [name for name in absent if name not in stored and name not in optional]:
+            if name not in inputs:
+                raise unknown_name("input", name, inputs)
+        absent = {name: type for name, type in inputs.items() if name not in names}
+        if missing := [name for name, type in absent.items() if not _may_be_absent(type)]:
             raise missing_inputs(missing)
-        if stored:
-            source = source.derived(f"constants {stored}", partial(with_constants, names=stored))
-        fed = [(name, value.type) for name, value in source.inputs.items() if name not in optional]
-        inputs = [(name, type, type.dtype if isinstance(type, TensorType) else None) for name, type in fed]
-        run: Callable[[Sequence[Any], StopTest], list[Any]]
-        if self._workshop is None:
-            stage, run = None, partial(_interpret, source.open())
+        if stored := [name for name, type in absent.items() if type.is_stored]:
+            source = source.derived("with_constants", stored)
+        inputs, function = source.interface.inputs, None
+        run: Runner
+        if self.compiler is None:
+            run = partial(_interpret, source.open(), inputs)
         else:
-            stage = CachedStage(self._workshop, source) if source.key else Stage.of(self._workshop, source.open())
-            stage.varying.update(self._varying_symbols(source))
-            stage.check, run = partial(check_shapes, source.inputs), stage.run
-        if optional:
-            run = partial(_with_empty_optionals, run, [name in optional for name in source.inputs])
-        return _Route(inputs, run, None if optional else stage)
-
-    def _varying_symbols(self, source: Source) -> Iterable[Symbol]:
-        """Sizes of the inputs that are sure to change, so that no variant is specialised to them."""
-        return ()
-
-    def _prepare(self, shapes: Shapes) -> None:
-        """Compile the first stage for these shapes without running it."""
-        for name in shapes:
-            if name not in self._source.inputs:
-                raise unknown_name("input", name, self._source.inputs)
-        wanted: dict[str, Sequence[Any]] = {}
-        for name, value in self._source.inputs.items():
-            if name in shapes or getattr(value.op, "default", None) is None:
-                if name not in shapes and not value.partial_shape.is_static:
-                    raise FeedError(f"input {name!r} is {value.type}, so `shapes` must give its shape too")
-                wanted[name] = shapes.get(name) or (() if name in shapes else value.shape)
-        stage = self._route(wanted).stage
-        if stage is None:
-            return
-        for value, shape in zip(stage.inputs, (wanted[name] for name, _, _ in self._route(wanted).inputs), strict=True):
-            if isinstance(value.type, TensorType):
-                symbols = [
-                    as_symbol(size) for size, given in zip(value.shape, shape, strict=False) if type(given) is str
-                ]
-                stage.varying.update(filter(None, symbols))
-        for size in EXAMPLE_SIZES:
-            arguments = [
-                np.broadcast_to(np.ones((), type.dtype), [size if isinstance(n, str) else n for n in wanted[name]])
-                for name, type, _ in self._route(wanted).inputs
-            ]
-            try:
-                stage.binding(arguments)
-                return
-            except GraphError:
-                # A stand-in for a setting's value proves nothing about the model, so that waits for the first run.
-                if stage.pinned:
-                    return
-                if size == EXAMPLE_SIZES[-1]:
-                    raise
+            function = Function(self.compiler, source, ascii(sorted(absent)), partial(check_arguments, inputs))
+            if names.intersection(name for name, type in self.source.interface.inputs.items() if type.is_stored):
+                function.reason = "an input with a stored value is fed for the first time"
+            run = function.run
+        if not names.issuperset(inputs):
+            run = partial(_with_empty_optionals, run, [name not in names for name in inputs])
+        return _Route(_fed(inputs, names), run, function)
 
 
-def _interpret(graph: Graph, arguments: Sequence[Any], should_stop: StopTest) -> list[Any]:
-    check_shapes(graph.inputs, arguments)
+def _fed(inputs: Mapping[str, InputType], names: set[str]) -> list[tuple[str, InputType, Any]]:
+    """Each with the element type of arrays that need no further look."""
+    return [
+        (name, type, type.dtype if type.kind == "tensor" else None) for name, type in inputs.items() if name in names
+    ]
+
+
+def _may_be_absent(type: InputType) -> bool:
+    return type.is_stored or type.kind == "optional"
+
+
+def _unpickled(kind: type[Program], source: Source, options: Options, shapes: Shapes | None, code: Any) -> Program:
+    """Code from another processor or another version of ferrule is compiled again."""
+    program = kind(source, options)
+    if program.compiler is not None:
+        program.compiler.artifacts = code.get(program._identity(), {})
+    return program.prepare(shapes)
+
+
+def _interpret(
+    graph: Any, inputs: Mapping[str, InputType], arguments: Sequence[Any], should_stop: StopTest, trace: Trace | None
+) -> list[Any]:
+    with no_fork():
+        from ferrule.backends.reference import interpret
+
+    if trace is not None:
+        raise UnsupportedError("only generated code can be profiled; use the cpu device")
+    check_arguments(inputs, arguments)
     return [copied(value) for value in interpret(graph, arguments)]
 
 
-def _with_empty_optionals(
-    run: Callable[[Sequence[Any], StopTest], list[Any]], empty: list[bool], arguments: Sequence[Any], stop: StopTest
-) -> list[Any]:
+def _with_empty_optionals(run: Runner, empty: list[bool], arguments: Sequence[Any], *rest: Any) -> list[Any]:
     given = iter(arguments)
-    return run([None if is_empty else next(given) for is_empty in empty], stop)
-
-
-def with_constants(graph: Graph, names: Sequence[str]) -> Graph:
-    sizes: dict[Symbol, Size] = {}
-    for name in names:
-        value = graph.inputs.pop(name)
-        assert isinstance(value.op, Parameter) and value.op.default is not None
-        constant: Output = Constant(value.op.default)()
-        if value.type == constant.type:
-            for consumer in value.consumers:
-                consumer.node.connect(consumer.index, constant)
-        else:
-            bind_symbols(value.type, constant.type, sizes)
-            value.replace(constant)
-    # Ops may mention an open size that only those inputs had, and no feed will give it a value now.
-    fed = symbols_in(size for v in graph.inputs.values() if isinstance(v.type, TensorType) for size in v.shape)
-    if not (sizes := {symbol: size for symbol, size in sizes.items() if symbol not in fed}):
-        return graph
-    for node in graph.nodes():
-        if not node.op.symbols.isdisjoint(sizes):
-            node.op = node.op.with_sizes(sizes, {})
-    return graph.copy()
-
-
-def with_outputs(graph: Graph, names: Sequence[str]) -> Graph:
-    """A graph of the same nodes, whose outputs are the named values."""
-    values = graph.values()
-    for name in names:
-        if name not in values:
-            raise unknown_name("value", name, values)
-    return Graph(graph.inputs.values(), {name: values[name] for name in names}, graph.name, graph.metadata)
+    return run([None if is_empty else next(given) for is_empty in empty], *rest)

@@ -9,30 +9,28 @@ from __future__ import annotations
 import os
 import threading
 import weakref
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from ferrule import ops
-from ferrule.backends.device import DeviceArray, Trace, on_host
-from ferrule.compiler.feeds import check_shapes, unknown_name
-from ferrule.compiler.program import Options, Program, Shapes
+from ferrule.compiler.feeds import check_arguments
+from ferrule.compiler.interface import InputType
+from ferrule.compiler.options import Options
+from ferrule.compiler.program import Program
+from ferrule.compiler.request import Shapes
 from ferrule.compiler.source import Source
-from ferrule.compiler.stage import StopTest, copied
-from ferrule.errors import FeedError, GraphError
-from ferrule.ir import Array, Graph, Parameter, TensorType, parameter
-from ferrule.ir.sizes import Size, Symbol, as_symbol, fresh_symbol, symbols_in
-from ferrule.ops.movement import with_size
-from ferrule.ops.state import Append
+from ferrule.errors import FeedError
+from ferrule.runtime.executable import NeedsRoom, StopTest, Trace
+from ferrule.runtime.values import DeviceArray, copied, on_host
+
+if TYPE_CHECKING:
+    from ferrule.ir import Array
 
 LEAST_CAPACITY = 256
 
 
-@dataclass(frozen=True, eq=False)
-class _Link:
+class Link(NamedTuple):
     """An input and the output that feeds it. If it grows along `axis`, an empty input's first size gives its length."""
 
     input: str
@@ -55,47 +53,6 @@ class _Link:
         return buffer[(slice(None),) * (self.axis or 0) + (slice(start, end),)]
 
 
-def with_state(source: Source, state: Mapping[str, str]) -> Source:
-    return source.derived(f"state {dict(state)}", partial(_link_all, state=dict(state)))
-
-
-def _link_all(graph: Graph, state: Mapping[str, str]) -> Graph:
-    values = graph.values()
-    for name, output in state.items():
-        if name not in graph.inputs:
-            raise unknown_name("input", name, graph.inputs)
-        if output not in values:
-            raise unknown_name("value", output, values)
-        old, new = graph.inputs[name], values[output]
-        if None not in (old.type.dtype, new.type.dtype) and (
-            old.dtype != new.dtype or not old.partial_shape.compatible(new.partial_shape)
-        ):
-            raise GraphError(f"{output!r} is {new.type}, so it cannot feed {name!r}, which is {old.type}")
-    shown = {name: value for name, value in graph.outputs.items() if name not in state.values()}
-    kept = {f"next {name}": values[output] for name, output in state.items()}
-    graph = Graph(graph.inputs.values(), shown | kept, graph.name, graph.metadata)
-    capacity = fresh_symbol("capacity")
-    graph.metadata["state"] = [_link(graph, name, index, capacity) for index, name in enumerate(state, len(shown))]
-    return graph
-
-
-def _link(graph: Graph, name: str, index: int, capacity: Size) -> _Link:
-    old, result = graph.inputs[name], graph.results[index]
-    new, link = result.sources[0], partial(_Link, name, f"next {name}", old.type)
-    if not isinstance(new.op, ops.Concat) or new.node.sources[0] != old or len(new.node.sources) < 2:
-        return link()
-    axis, length = new.op.axis, old.shape[new.op.axis]
-    if as_symbol(length) is None or getattr(old.op, "default", None) is not None:
-        return link()
-    buffer = parameter(name, old.dtype, with_size(old.shape, axis, capacity))
-    added = ops.concat(new.node.sources[1:], axis)
-    new.replace(Append(axis, length)(buffer, added))
-    old.replace(ops.narrow(buffer, axis, 0, length))
-    result.input(0).replace_source_output(added)
-    graph.inputs[name], graph.inputs[link().marker] = buffer, parameter(link().marker, np.uint8, (length, 0))
-    return link(axis)
-
-
 _programs: weakref.WeakSet[StatefulProgram] = weakref.WeakSet()
 
 
@@ -114,7 +71,8 @@ class StatefulProgram(Program):
 
     def __init__(self, source: Source, options: Options) -> None:
         super().__init__(source, options)
-        self._links: list[_Link] = source.metadata["state"]
+        rows = source.interface.metadata["state"]
+        self._links = [Link(input, output, InputType(*type), axis) for input, output, type, axis in rows]
         self._growing = [link for link in self._links if link.axis is not None]
         self._turn = threading.RLock()
         _programs.add(self)
@@ -130,8 +88,7 @@ class StatefulProgram(Program):
     def reset(self) -> None:
         first = {}
         for link in self._links:
-            default = getattr(self._source.inputs[link.input].op, "default", None)
-            if isinstance(link.type, TensorType) and default is None:
+            if link.type.shape is not None and not link.type.is_stored:
                 shape = [n if isinstance(n, int) else int(axis != link.axis) for axis, n in enumerate(link.type.shape)]
                 first[link.input] = np.zeros(shape, link.type.dtype)
         with self._turn:
@@ -142,38 +99,42 @@ class StatefulProgram(Program):
         with self._turn:
             return {link.input: copied(link.content(self._held)) for link in self._links if link.input in self._held}
 
-    def _launch(self, feeds: Mapping[str, Any], should_stop: StopTest) -> dict[str, Any]:
+    def launch(
+        self, feeds: Mapping[str, Any], should_stop: StopTest = None, trace: Trace | None = None
+    ) -> dict[str, Any]:
+        """A run that is traced leaves the state as it was."""
         with self._turn:
             held = self._holding(feeds)
-            results = super()._launch({**feeds, **held}, should_stop)
-            if self._memory is not None:
+            while True:
+                try:
+                    results = super().launch({**feeds, **held}, should_stop, trace)
+                    break
+                except NeedsRoom as need:
+                    self._make_room(held, need.length)
+            if trace is not None:
+                return results
+            if self.accelerator is not None:
                 for value in results.values():
                     if isinstance(value, DeviceArray):
                         value.check()
-            new = {link: results.pop(link.output) for link in self._links}
-            ends = [len(held[link.marker]) + new[link].shape[link.axis] for link in self._growing]
+            new = {link.input: results.pop(link.output) for link in self._links}
+            ends = [len(held[link.marker]) + new[link.input].shape[link.axis] for link in self._growing]
             if ends and max(ends) >= self._growing[0].capacity(held):
                 self._make_room(held, max(ends))
             markers = {end: np.empty((end, 0), np.uint8) for end in set(ends)}
             for link, end in zip(self._growing, ends, strict=True):
-                if self._memory is None:
-                    link.part(held[link.input], len(held[link.marker]), end)[...] = new.pop(link)
+                if self.accelerator is None:
+                    link.part(held[link.input], len(held[link.marker]), end)[...] = new.pop(link.input)
                 else:
-                    held[link.input].write_part(link.axis, len(held[link.marker]), new.pop(link))
+                    held[link.input].write_part(link.axis, len(held[link.marker]), new.pop(link.input))
                 held[link.marker] = markers[end]
-            self._held = held | {link.input: value for link, value in new.items()}
+            self._held = held | new
             return results
 
-    def _trace(self, feeds: Mapping[str, Any]) -> Trace:
-        with self._turn:
-            return super()._trace({**feeds, **self._holding(feeds)})
-
-    def _prepare(self, shapes: Shapes) -> None:
-        kept = {name: np.shape(value) for name, value in self._held.items()}
-        super()._prepare(kept | dict(shapes) | {link.input: kept[link.input] for link in self._growing})
-
-    def _varying_symbols(self, source: Source) -> Iterable[Symbol]:
-        return symbols_in(source.inputs[link.input].shape[link.axis or 0] for link in self._growing)
+    def prepare(self, shapes: Shapes | None = None) -> Program:
+        """What grows stays open."""
+        growing = {link.input for link in self._growing}
+        return super().prepare(shapes and {name: shape for name, shape in shapes.items() if name not in growing})
 
     def _holding(self, feeds: Mapping[str, Any], kept: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """The state, with whatever of it is fed in place of what was kept."""
@@ -182,7 +143,7 @@ class StatefulProgram(Program):
         held, fed = dict(self._held if kept is None else kept), [link for link in self._links if link.input in feeds]
         for link in fed:
             held[link.input] = value = self._argument(link.input, link.type, feeds[link.input])
-            check_shapes({link.input: Parameter(link.input, link.type)()}, [value])
+            check_arguments({link.input: link.type}, [value])
             if link.axis is not None:
                 held[link.marker] = np.empty((value.shape[link.axis], 0), np.uint8)
         if any(link.axis is not None for link in fed):
@@ -196,5 +157,5 @@ class StatefulProgram(Program):
             shape = [*content.shape[:axis], max(2 * length, LEAST_CAPACITY), *content.shape[axis + 1 :]]
             held[link.input] = np.zeros(shape, content.dtype)
             link.part(held[link.input], 0, content.shape[axis])[...] = content
-            if self._memory is not None:
-                held[link.input] = self._memory.upload(held[link.input])
+            if self.accelerator is not None:
+                held[link.input] = self.accelerator.upload(held[link.input])

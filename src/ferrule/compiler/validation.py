@@ -7,15 +7,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from ferrule.backends.device import Device
+from ferrule.compiler.edits import with_constants
 from ferrule.compiler.feeds import unknown_name
-from ferrule.compiler.program import Options, Shapes, with_constants
-from ferrule.compiler.specialize import NeedsInputValues, Specializer
-from ferrule.compiler.stage import substituted
+from ferrule.compiler.options import Options
+from ferrule.compiler.request import NeedsInputs, Shapes
+from ferrule.compiler.specialize import Job, Scope, Specializer
 from ferrule.errors import FeedError, FerruleError, GraphError
 from ferrule.ir import Graph, Node, Output, Parameter, Result, TensorType, Type
+from ferrule.ir.constraints import Constraints, Symbols
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import ancestors
-from ferrule.ir.sizes import Size, Symbol, fresh_symbol
+from ferrule.ir.sizes import Size, Symbol, fresh_symbol, knowing, substitute
 from ferrule.ops.known import is_settled
 from ferrule.ops.opaque import Control
 
@@ -79,7 +81,9 @@ def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str])
         sizes = {symbol: size for symbol, size in learnt.items() if isinstance(size, int)} | sizes
 
     def stand_in(type: Type) -> Output:
-        return Parameter("", substituted(type, sizes) if isinstance(type, TensorType) else type)()
+        if isinstance(type, TensorType):
+            type = TensorType(type.dtype, tuple(substitute(size, sizes) for size in type.shape))
+        return Parameter("", type)()
 
     values: dict[Output, Output] = {}
     for name, value in graph.inputs.items():
@@ -89,15 +93,18 @@ def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str])
             problems.append(f"input {name!r} is {value.type}, and other sizes make that {declared.type}")
             values[value] = declared
 
-    specializer, failed, reached = Specializer(cpu, values, sizes), set[Node](), []
+    job = Job(cpu.supports, Symbols(is_general=True))
+    specializer = Specializer(Scope(job, Constraints(job.symbols)), values, sizes)
+    failed, reached = set[Node](), []
     for node in graph.nodes():
         # What follows from a problem is no new problem.
         if any(other in failed for other in (*node.after, *(source.node for source in node.sources))):
             failed.add(node)
             continue
         try:
-            specializer.rebuild([node])
-        except NeedsInputValues:
+            with knowing(specializer.constraints):
+                specializer.rebuild([node])
+        except NeedsInputs:
             values.update({output: stand_in(output.type) for output in node.outputs})
         except FerruleError as error:
             problems.append(str(error))
@@ -107,6 +114,13 @@ def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str])
 
     nodes = [node for node in ancestors(reached) if node.sources and not all(map(is_settled, node.outputs))]
     for node in list(nodes):
+        nodes += [
+            inner
+            for body in getattr(node.op, "bodies", ())
+            for x in body.nested()
+            for inner in x.graph.nodes()
+            if inner.sources
+        ]
         # A region may never run, so what is wrong inside it is not sure to be met.
         for region in node.op.regions if isinstance(node.op, Control) else ():
             nodes += _specialized(region, {}, cpu, [])

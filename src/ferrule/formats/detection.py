@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from ferrule.errors import UnsupportedError
-from ferrule.imports import importing
+from ferrule.forking import no_fork
 
 Format = Literal["ferrule", "onnx", "onnx text", "samediff", "safetensors"]
 
@@ -58,7 +58,7 @@ def format_of(source: Any) -> Format:
     starts_like_onnx = head[0] == 8 and 0 not in head[1:3]  # Writers put the IR version first.
     first = int.from_bytes(head[:4], "little")  # A FlatBuffer starts with its size, or an offset into itself.
     if first == size - 4 or (first < size and not starts_like_onnx):
-        with importing():
+        with no_fork():
             from ferrule.formats.samediff import is_samediff
             from ferrule.formats.storage import content_of
 
@@ -73,7 +73,7 @@ def format_of(source: Any) -> Format:
 
 
 def _is_text(head: bytes) -> bool:
-    with importing():
+    with no_fork():
         import json
 
     text = head.decode(json.detect_encoding(head), "ignore")

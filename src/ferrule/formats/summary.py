@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
-from ferrule.ir import Graph, Parameter
+from ferrule.ir import Parameter
 
 
 @dataclass(frozen=True)
@@ -17,9 +15,3 @@ class Summary:
     # A default here only says that there is one.
     parameters: list[Parameter]
     output_names: list[str]
-
-    @staticmethod
-    def of(graph: Graph) -> Summary:
-        ops = [value.op for value in graph.inputs.values() if isinstance(value.op, Parameter)]
-        ops = [op if op.default is None else replace(op, default=np.zeros(0)) for op in ops]
-        return Summary(graph.name, graph.metadata, ops, graph.output_names)

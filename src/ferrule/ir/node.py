@@ -11,17 +11,29 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache, total_ordering
+from importlib import import_module
 from typing import Any, ClassVar, NoReturn, Self
 
 from ferrule.errors import GraphError, ShapeError
+from ferrule.forking import no_fork
 from ferrule.ir.partial_shape import PartialShape
 from ferrule.ir.sizes import Call, Shape, Size, Symbol, Undecided, substitute, symbols_in
-from ferrule.ir.types import DType, OpaqueType, TensorType, Type
+from ferrule.ir.types import DType, OpaqueType, TensorType, Type, normalized
+
+
+class _Operators(dict[str, Callable[..., Any]]):
+    def __missing__(self, name: str) -> Callable[..., Any]:
+        with no_fork():
+            import_module("ferrule.ops")
+        return dict(self)[name]
+
 
 # `ops` fills this in, so that handles have operators without this folder knowing any op.
-OPERATORS: dict[str, Callable[..., Any]] = {}
+OPERATORS = _Operators()
 
-_serials = itertools.count()
+# Nodes are numbered in the order in which they are built.
+next_serial = itertools.count().__next__
+_NO_SYMBOLS: frozenset[Symbol] = frozenset()
 _origins: ContextVar[tuple[str, ...]] = ContextVar("origins", default=())
 
 
@@ -71,6 +83,9 @@ class Op:
         """Whether the values of this input are read, and not only its shape."""
         return True
 
+    def revealed(self, types: Sequence[Type]) -> frozenset[Symbol]:
+        return symbols_in(size for type in types if isinstance(type, TensorType) for size in type.shape)
+
     def __call__(self, *inputs: Output) -> Output:
         return Node(self, inputs).output()
 
@@ -81,7 +96,9 @@ class Op:
 
     @property
     def symbols(self) -> frozenset[Symbol]:
-        values = [getattr(self, name) for name in self._size_fields()]
+        if not (names := self._size_fields()):
+            return _NO_SYMBOLS
+        values = [getattr(self, name) for name in names]
         return symbols_in(size for value in values for size in (value if isinstance(value, tuple) else (value,)))
 
     def with_sizes(self, values: Mapping[Symbol, Size], memo: dict[Call, Size] | None = None) -> Self:
@@ -126,7 +143,7 @@ class Node:
     def __init__(self, op: Op, sources: Sequence[Output] = ()) -> None:
         self.op = op
         self.sources = list(sources)
-        self.serial = next(_serials)
+        self.serial = next_serial()
         self.origins = _origins.get()
         self.rt_info: dict[str, Any] = {}
         self.input_info: dict[int, dict[str, Any]] = {}
@@ -153,11 +170,11 @@ class Node:
         except ShapeError as error:
             lines = [f"  input {i}  {source.type}  from {source.node}" for i, source in enumerate(self.sources)]
             raise ShapeError("\n".join([f"{self}: {error}", *lines])) from None
-        return result if isinstance(result, tuple) else (result,)
+        return tuple(map(normalized, result)) if isinstance(result, tuple) else (normalized(result),)
 
     def defined_symbols(self) -> frozenset[Symbol]:
-        types = [tensor.type for tensor in self.tensors]
-        return symbols_in(size for type in types if isinstance(type, TensorType) for size in type.shape)
+        """For an opaque op, the sizes that are learnt by running it."""
+        return self.op.revealed([tensor.type for tensor in self.tensors])
 
     @property
     def inputs(self) -> list[Input]:

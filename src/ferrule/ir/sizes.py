@@ -1,7 +1,7 @@
 """Symbolic sizes: integer polynomials over symbols and a few irreducible functions of other sizes.
 
-`==` compares how two sizes are written. To ask about their values use `same` or `<`, `<=`, `>`, `>=`: these answer
-from the algebra if they can, else from the active `Assumptions` (recording a guard), else raise `Undecided`.
+`==` compares how two sizes are written. `same`, `<`, `<=`, `>` and `>=` ask about their values, and raise `Undecided`
+if the answer depends on a symbol. `conditions.py` has the explicit forms, which never raise that.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -23,17 +23,21 @@ class Undecided(Exception):
     """A question about a size, rank or value has no answer until more is known about the inputs."""
 
 
-class _UnknownSize(Undecided):
+class UnknownSize(Undecided):
+    def __init__(self, size: Expression) -> None:
+        self.size = size
+
     def __str__(self) -> str:  # Most are caught unread, so the size is only written out on demand.
-        return f"the size {self.args[0]} is not known yet"
+        return f"the size {self.size} is not known yet"
 
 
 @dataclass(frozen=True)
 class Symbol:
-    """An unknown whole number, zero or more. `serial` keeps apart symbols that only share a display name."""
+    """An unknown whole number, zero or more unless `signed`. `serial` keeps apart those that share a name."""
 
     name: str
     serial: int = 0
+    signed: bool = field(default=False, compare=False)
     # The node whose result reveals this size, so that ops which mention it are ordered after that node.
     definers: list[Any] = field(default_factory=list, compare=False, repr=False)
 
@@ -41,7 +45,7 @@ class Symbol:
         return self.name
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Symbol, (self.name, self.serial)
+        return Symbol, (self.name, self.serial, self.signed)
 
 
 @dataclass(frozen=True, eq=False, init=False, repr=False)
@@ -123,24 +127,38 @@ class Expression:
         for monomial, coefficient in self.terms:
             term: tuple[float, float] = (coefficient, coefficient)
             for atom, power in monomial:
-                ends = atom.bounds if isinstance(atom, Call) else (0, math.inf)
+                ends = atom.bounds if isinstance(atom, Call) else (-math.inf if atom.signed else 0, math.inf)
                 for _ in range(power):
                     corners = [a * b if a and b else 0 for a in term for b in ends]
                     term = min(corners), max(corners)
             low, high = low + term[0], high + term[1]
         return low, high
 
-    def __add__(self, other: Size) -> Size:
+    def _remembered(self, function: Callable[[Any, Any], Any], other: Size) -> Any:
+        """The layers of a network do the same sums on the same few sizes, thousands of times."""
         if not _is_size(other):
             return NotImplemented
+        results, key = (
+            vars(self).setdefault("_results", {}),
+            (function, other if isinstance(other, Expression) else other.__index__()),
+        )
+        if key not in results:
+            results[key] = function(self, key[1])
+        return results[key]
+
+    def __add__(self, other: Size) -> Size:
+        return self if other.__class__ is int and not other else self._remembered(Expression._sum, other)
+
+    def __mul__(self, other: Size) -> Size:
+        return self if other.__class__ is int and other == 1 else self._remembered(Expression._product, other)
+
+    def _sum(self, other: Size) -> Size:
         terms = dict(self.terms)
         for monomial, coefficient in _terms(other).items():
             terms[monomial] = terms.get(monomial, 0) + coefficient
         return _size(terms)
 
-    def __mul__(self, other: Size) -> Size:
-        if not _is_size(other):
-            return NotImplemented
+    def _product(self, other: Size) -> Size:
         terms: Terms = {}
         for right, b in _terms(other).items():
             for left, a in self.terms:
@@ -227,9 +245,9 @@ def symbol(name: str) -> Expression:
     return from_atom(Symbol(name))
 
 
-def fresh_symbol(name: str = "?") -> Expression:
+def fresh_symbol(name: str = "?", signed: bool = False) -> Expression:
     """A size unrelated to any other, in this process or one that unpickles it."""
-    return from_atom(Symbol(name, int.from_bytes(os.urandom(8)) | 1))
+    return from_atom(Symbol(name, int.from_bytes(os.urandom(8)) | 1, signed))
 
 
 def as_symbol(size: Size) -> Symbol | None:
@@ -265,6 +283,9 @@ def _call_bounds(atom: Call) -> tuple[float, float]:
             return max(lows), max(highs)
         case "if_zero":
             return min(lows[1:]), max(highs[1:])
+        case "floor_divide" if isinstance(divisor := atom.arguments[1], int):
+            low, high = (end if math.isinf(end) else end // divisor for end in (lows[0], highs[0]))
+            return low, high
         case "floor_divide" if min(lows) < 0:
             return -math.inf, math.inf
     return 0, max(highs)
@@ -274,6 +295,8 @@ def substitute(size: Size, values: Mapping[Symbol, Size], memo: dict[Call, Size]
     """`size` with symbols replaced. Those missing from `values` stay. `memo` shares work between calls."""
     if not isinstance(size, Expression):
         return size
+    if isinstance(size.atom, Symbol):
+        return values.get(size.atom, size)
     memo = {} if memo is None else memo
     total: Size = 0
     for monomial, coefficient in size.terms:
@@ -295,62 +318,68 @@ def substitute(size: Size, values: Mapping[Symbol, Size], memo: dict[Call, Size]
 # Questions
 
 
-@dataclass(frozen=True)
-class Guard:
-    """A fact that compiled code relies on: `size == 0` (or `size >= 0` if not `is_equality`) has this `answer`."""
+class Facts:
+    """What is known of sizes beyond their algebra. By default that is nothing; the compiler knows more."""
 
-    size: Size
-    is_equality: bool
-    answer: bool
+    def normalized(self, size: Size) -> Size:
+        """One way of writing all sizes that are known to be equal."""
+        return size
 
-    def holds(self, values: Mapping[Symbol, int]) -> bool:
-        value = substitute(self.size, values)
-        return (value == 0 if self.is_equality else value >= 0) == self.answer
+    def answer(self, size: Expression, is_equality: bool) -> bool:
+        """Whether `size == 0`, or else whether `size >= 0`."""
+        raise UnknownSize(size)
+
+    def fixed(self, size: Expression) -> int:
+        raise UnknownSize(size)
+
+    def hint(self, size: Expression) -> int:
+        raise UnknownSize(size)
+
+    def broadcast(self, a: Size, b: Size) -> Size:
+        """For two sizes of which either may turn out to be 1."""
+        return a if isinstance(a, int) else b if isinstance(b, int) else _flat_call("broadcast", a, b)
+
+    def recording(self, label: str) -> AbstractContextManager[None]:
+        """In this block, conditions that cannot be decided are checked in each run, under this node's name."""
+        return nullcontext()
+
+    def stretch(self, size: Size, target: Size) -> None:
+        """Take note that `size`, which is `target` or 1, is broadcast to it."""
+
+    def require(self, condition: Any, message: tuple[Any, ...]) -> bool:
+        """Have each run check a condition that cannot be decided yet. False if that is not possible now."""
+        return False
+
+    def assume(self, condition: Any, message: tuple[Any, ...]) -> bool:
+        """Have each run check a condition that usually holds. False if the code must do without it."""
+        raise UnknownSize(condition.violation)
+
+    def require_divisor(self, size: Expression) -> None:
+        """Take note that a size is divided by this one."""
 
 
-@dataclass
-class Assumptions:
-    """Example values for symbols, and every answer that was given from them."""
-
-    examples: dict[Symbol, int]
-    guards: dict[Guard, None] = field(default_factory=dict)
-
-
-_assumptions: ContextVar[Assumptions | None] = ContextVar("assumptions", default=None)
+_NO_FACTS = Facts()
+_facts: ContextVar[Facts] = ContextVar("facts", default=_NO_FACTS)
+known_facts = _facts.get
 
 
 @contextmanager
-def assuming(assumptions: Assumptions | None) -> Iterator[None]:
-    token = _assumptions.set(assumptions)
+def knowing(facts: Facts = _NO_FACTS) -> Iterator[None]:
+    token = _facts.set(facts)
     try:
         yield
     finally:
-        _assumptions.reset(token)
+        _facts.reset(token)
 
 
-def example(size: Size) -> int:
-    """A typical value of `size`. It records no guard, so it may steer speed but never meaning."""
-    if not isinstance(size, Expression):
-        return size
-    assumptions = _assumptions.get()
-    if assumptions is None or not size.symbols <= assumptions.examples.keys():
-        raise _UnknownSize(size)
-    value = substitute(size, assumptions.examples)
-    assert isinstance(value, int)
-    return value
-
-
-def _ask(size: Size, is_equality: bool) -> bool:
-    answer = example(size) == 0 if is_equality else example(size) >= 0
-    assumptions = _assumptions.get()
-    assert assumptions is not None
-    assumptions.guards[Guard(size, is_equality, answer)] = None
-    return answer
+def hint(size: Size) -> int:
+    """A typical value of `size`. A run may have any other, so it may steer speed but never meaning."""
+    return _facts.get().hint(size) if isinstance(size, Expression) else size
 
 
 def _is_natural(size: Size) -> bool:
     low, high = bounds(size)
-    return low >= 0 or (high >= 0 and _ask(size, is_equality=False))
+    return low >= 0 or (high >= 0 and isinstance(size, Expression) and _facts.get().answer(size, is_equality=False))
 
 
 def same(a: Size, b: Size) -> bool:
@@ -358,28 +387,22 @@ def same(a: Size, b: Size) -> bool:
     if a == b:
         return True
     low, high = bounds(difference := a - b)
-    return low <= 0 <= high and _ask(difference, is_equality=True)
+    return low <= 0 <= high and (not isinstance(difference, Expression) or _facts.get().answer(difference, True))
 
 
 def may_be_same(a: Size, b: Size) -> bool:
-    """For checks in type rules: what cannot be decided passes now, and is checked again once sizes are known."""
-    try:
-        return same(a, b)
-    except Undecided:
-        return True
+    """For an importer's early complaints. Type rules use `require`, which also checks what cannot be decided yet."""
+    low, high = bounds(a - b)
+    return low <= 0 <= high
 
 
 def may_be_natural(size: Size) -> bool:
-    try:
-        return size >= 0
-    except Undecided:
-        return True
+    return bounds(size)[1] >= 0
 
 
 def fixed(size: Size) -> int:
-    """The size as an integer, at the price of a guard that it keeps this value."""
-    same(size, value := example(size))
-    return value
+    """The size as an integer. For an open size, the code is then good for one value only."""
+    return _facts.get().fixed(size) if isinstance(size, Expression) else size
 
 
 # Functions
@@ -391,10 +414,14 @@ def floor_divide(a: Size, b: Size) -> Size:
     if not isinstance(a, Expression) and not isinstance(b, Expression):
         return a // b
     if isinstance(b, Expression):
-        if not may_be_natural(b * b - 1):
-            raise ShapeError(f"the size {a} is divided by {b}, which is zero")
+        _facts.get().require_divisor(b)
         quotient = exact_quotient(a, b)
         return from_atom(Call("floor_divide", (a, b))) if quotient is None else quotient
+    assert isinstance(a, Expression)
+    return a._remembered(_divided_by_number, b)
+
+
+def _divided_by_number(a: Size, b: int) -> Size:
     if b < 0:
         return floor_divide(-a, -b)
     # Whole multiples of b leave the call, so that equal sizes are more often written alike.
@@ -417,6 +444,14 @@ def exact_quotient(a: Size, b: Size) -> Size | None:
     """`a / b` if the algebra shows that it is whole."""
     if b == 0:
         return None
+    if isinstance(a, Expression):
+        return a._remembered(_long_division, b)
+    if isinstance(b, Expression):
+        return None if a else 0
+    return None if a % b else a // b
+
+
+def _long_division(a: Size, b: Size) -> Size | None:
     divisor = _terms(b)
     atoms = list({atom for monomial in (*divisor, *_terms(a)) for atom, _ in monomial})
 
@@ -466,24 +501,26 @@ def smaller(a: Size, b: Size) -> Size:
         number, other = (b, a) if isinstance(a, Expression) else (a, b)
         if number >= _ENDLESS or number <= -_ENDLESS:
             return other if number > 0 else number
-    try:
-        return a if bounds(b - a)[0] >= 0 else b if b <= a else a
-    except Undecided:
-        return _flat_call("min", a, b)
+    low, high = bounds(b - a)
+    return a if low >= 0 else b if high <= 0 else _flat_call("min", a, b)
 
 
 def larger(a: Size, b: Size) -> Size:
-    least = smaller(a, b)
-    return b if least == a else a if least == b else _flat_call("max", a, b)
+    if isinstance(a, Expression) != isinstance(b, Expression):
+        number, other = (b, a) if isinstance(a, Expression) else (a, b)
+        if number >= _ENDLESS or number <= -_ENDLESS:
+            return number if number > 0 else other
+    low, high = bounds(b - a)
+    return b if low >= 0 else a if high <= 0 else _flat_call("max", a, b)
 
 
 def if_zero(test: Size, then: Size, otherwise: Size) -> Size:
     if then == otherwise or (then == 0 and otherwise == test):
         return otherwise
-    try:
-        return then if same(test, 0) else otherwise
-    except Undecided:
-        return from_atom(Call("if_zero", (test, then, otherwise)))
+    low, high = bounds(test)
+    if low > 0 or high < 0:
+        return otherwise
+    return then if low == high else from_atom(Call("if_zero", (test, then, otherwise)))
 
 
 def broadcast_size(a: Size, b: Size) -> Size:
@@ -496,24 +533,9 @@ def broadcast_size(a: Size, b: Size) -> Size:
         atom = whole.atom if isinstance(whole, Expression) else None
         if isinstance(atom, Call) and atom.function == "broadcast" and part in atom.arguments:
             return whole
-    try:
-        if same(a, b):
-            return b if isinstance(b, int) else a
-        if same(a, 1):
-            return b
-        if same(b, 1):
-            return a
-    except Undecided:
-        return a if isinstance(a, int) else b if isinstance(b, int) else _flat_call("broadcast", a, b)
-    raise ShapeError(f"sizes {describe(a)} and {describe(b)} do not broadcast")
-
-
-def describe(size: Size) -> str:
-    """The size for a message: its present value if there is one."""
-    try:
-        return str(example(size))
-    except Undecided:
-        return str(size)
+    if isinstance(a, Expression) or isinstance(b, Expression):
+        return _facts.get().broadcast(a, b)
+    raise ShapeError(f"sizes {a} and {b} do not broadcast")
 
 
 def _folded(function: Callable[[Size, Size], Size]) -> Callable[..., Size]:

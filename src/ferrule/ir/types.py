@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ferrule.errors import LimitError
-from ferrule.ir.sizes import Shape, Size, describe, fresh_symbol, product
+from ferrule.ir.sizes import Shape, Size, fresh_symbol, known_facts, product
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -87,7 +87,7 @@ class TensorType:
         return product(self.shape)
 
     def __str__(self) -> str:
-        return f"{self.dtype.name}[{', '.join(map(describe, self.shape))}]"
+        return f"{self.dtype.name}[{', '.join(map(str, self.shape))}]"
 
 
 Kind: TypeAlias = Literal["tensor", "sequence", "optional", "map", "unknown"]
@@ -123,6 +123,14 @@ def renew_symbols(type: Type) -> Type:
     if isinstance(type, OpaqueType):
         return type
     return TensorType(type.dtype, tuple(size if isinstance(size, int) else fresh_symbol() for size in type.shape))
+
+
+def normalized(type: Type) -> Type:
+    """The type with sizes that are known to be equal written alike."""
+    if isinstance(type, OpaqueType):
+        return type
+    shape = tuple(map(known_facts().normalized, type.shape))
+    return type if shape == type.shape else TensorType(type.dtype, shape)
 
 
 def type_of(value: Any) -> Type:

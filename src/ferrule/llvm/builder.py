@@ -10,7 +10,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -188,6 +188,7 @@ class Value:
 
 
 Index: TypeAlias = int | Value
+Case = TypeVar("Case", bound=int)
 
 
 class Pointer:
@@ -247,7 +248,7 @@ class Pointer:
         pair = self.builder.name(
             f"cmpxchg {self}, {self.builder.value(expected)}, {self.builder.value(new)} seq_cst seq_cst, align 8"
         )
-        return self.builder.emit(BOOL, 1, f"extractvalue {{i64, i1}} {pair}, 1")
+        return self.builder.field(pair, 1)
 
     def prefetch(self, locality: int = 3, write: bool = False) -> None:
         """Locality 3 asks for the nearest cache, and 2 for the one behind it. Any address is safe."""
@@ -397,6 +398,10 @@ class Builder:
         a, b, c = self.alike(a, b, c)
         return self.intrinsic("fmuladd", a, b, c) if a.dtype.kind == "f" else a * b + c
 
+    def field(self, pair: str, number: int) -> Value:
+        """Part of the result of an instruction that gives an int64 and a flag."""
+        return self.emit(BOOL if number else INT64, 1, f"extractvalue {{i64, i1}} {pair}, {number}")
+
     # Calls
 
     def call(self, name: str, returns: tuple[DType, int] | None, *arguments: Value | Pointer) -> Any:
@@ -431,6 +436,17 @@ class Builder:
         self.line(f"br {condition}, label %{label}, label %{label}.end{weights}\n{label}:")
         yield
         self.line(f"br label %{label}.end\n{label}.end:")
+
+    def cases(self, selector: Value, numbers: Sequence[Case]) -> Iterator[Case]:
+        """What is built for each number runs only if `selector` is that number."""
+        label = self.label()
+        arms = " ".join(f"i64 {int(number)}, label %{label}.{int(number)}" for number in numbers)
+        self.line(f"switch {selector}, label %{label}.end [{arms}]")
+        for number in numbers:
+            self.line(f"{label}.{int(number)}:")
+            yield number
+            self.line(f"br label %{label}.end")
+        self.line(f"{label}.end:")
 
     @contextmanager
     def forever(self) -> Iterator[str]:

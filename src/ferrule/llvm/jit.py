@@ -1,30 +1,44 @@
-"""IR text to object code, and object code to an address that can be called. Callers hold the compiler's lock."""
+"""IR text to object code, on other threads and through the cache; and object code to an image."""
 
 from __future__ import annotations
 
 import ctypes
+import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
 import llvmlite.binding as llvm
+from llvmlite.binding import ffi
 
 from ferrule.cache import OBJECTS, digest, read, write
-from ferrule.llvm.image import LoadedImage
 from ferrule.llvm.linker import link
 from ferrule.llvm.target import Target
+from ferrule.runtime.image import Image, LoadedImage
+from ferrule.runtime.system import unpinned, usable_cores
 
-# Code is never unloaded: programs share it, and a worker may still be inside it when the process exits.
-_loaded: dict[str, LoadedImage] = {}
+MOST_THREADS = 16
+
+_own = threading.local()
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _initialize() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    family = llvm.Target.from_triple(target.triple)
-    return family.create_target_machine(target.processor, target.features, opt=2, reloc="pic", codemodel="small")
+
+
+def _machine(target: Target) -> Any:
+    """This thread's own. LLVM is safe on several threads as long as they share no machine and no context."""
+    machines = vars(_own).setdefault("machines", {})
+    if target not in machines:
+        _initialize()
+        family = llvm.Target.from_triple(target.triple)
+        machines[target] = family.create_target_machine(
+            target.processor, target.features, opt=2, reloc="pic", codemodel="small"
+        )
+    return machines[target]
 
 
 def _optimized(text: str, target: Target) -> Any:
@@ -43,39 +57,65 @@ def _optimized(text: str, target: Target) -> Any:
 
 
 def object_code(text: str, target: Target) -> bytes:
-    return _machine(target).emit_object(_optimized(text, target))
+    """`TargetMachine.emit_object`, but without the one lock that llvmlite holds around every call into LLVM."""
+    locked = ffi.lib.LLVMPY_TargetMachineEmitToMemory
+    with ffi.OutputString() as error:
+        if not (buffer := getattr(locked, "_cfn", locked)(_machine(target), _optimized(text, target), 1, error)):
+            raise RuntimeError(str(error))
+    code = ctypes.string_at(ffi.lib.LLVMPY_GetBufferStart(buffer), ffi.lib.LLVMPY_GetBufferSize(buffer))
+    ffi.lib.LLVMPY_DisposeMemoryBuffer(buffer)
+    return code
 
 
 def assembly(text: str, target: Target) -> str:
     return _machine(target).emit_assembly(_optimized(text, target))
 
 
-def load(text: str, target: Target) -> str:
-    """Make the function `main` callable, and return its key. That hashes the IR, so a changed generator is a miss."""
-    key = digest(f"{llvm.llvm_version_info} {target}", text)
-    if not load_cached(key, target):
-        with ThreadPoolExecutor(1) as thread:  # Ctrl-C lands only on the main thread, so it cannot stop LLVM halfway.
-            code = thread.submit(object_code, text, target).result()
-        write(OBJECTS, key, code)
-        _link(key, code)
-    return key
+class Batch:
+    """Functions that are compiled while the caller writes more. Use it in a `with` block.
+
+    Ctrl-C lands only on the main thread, so it cannot stop LLVM halfway.
+    """
+
+    def __init__(self, target: Target) -> None:
+        self.target, self.threads = target, ThreadPoolExecutor(min(usable_cores(), MOST_THREADS), "ferrule-llvm")
+        self.numbers: dict[str, int] = {}
+        self.objects: list[Future[bytes] | bytes] = []
+
+    def __enter__(self) -> Batch:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.threads.shutdown(cancel_futures=True)
+
+    def add(self, text: str) -> int:
+        """The number of a function among the image's entries. Its key hashes the IR, so a changed generator misses."""
+        if text not in self.numbers:
+            self.numbers[text], key = len(self.objects), digest(f"{llvm.llvm_version_info} {self.target}", text)
+            if (code := read(OBJECTS, key)) is not None:
+                self.objects.append(code)
+            else:
+                with unpinned():
+                    self.objects.append(self.threads.submit(self._compile, key, text))
+        return self.numbers[text]
+
+    def _compile(self, key: str, text: str) -> bytes:
+        write(OBJECTS, key, code := object_code(text, self.target))
+        return code
+
+    def image(self, progress: Callable[[int, int], None] = lambda done, total: None) -> Image:
+        codes: list[bytes] = []
+        for code in self.objects:
+            progress(len(codes), len(self.objects))
+            codes.append(code if isinstance(code, bytes) else code.result())
+        return link(codes)
 
 
-def load_cached(key: str, target: Target) -> bool:
-    if key not in _loaded and (code := read(OBJECTS, key)) is not None:
-        _link(key, code)
-    return key in _loaded
-
-
-def address(key: str) -> int:
-    return _loaded[key].entries[0]
-
-
-@cache
-def function(address: int, arguments: int) -> Callable[..., int]:
+def function(text: str, target: Target, arguments: int) -> Callable[..., int]:
     """A builder's function, for Python to call."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(address)
-
-
-def _link(key: str, code: bytes) -> None:
-    _loaded[key] = LoadedImage(link([code]))
+    with Batch(target) as batch:
+        batch.add(text)
+        image = LoadedImage(batch.image())
+    call: Any = ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_int64] * arguments)(image.entries[0])
+    call.image = image  # The code lives as long as the function.
+    return call

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ferrule.llvm.image import Image
+from ferrule.runtime.image import Image
 
 _X86_64, _AARCH64 = 62, 183
 _SHT_PROGBITS, _SHT_SYMTAB, _SHT_RELA, _SHF_ALLOC = 1, 2, 4, 2

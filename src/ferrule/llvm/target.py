@@ -7,8 +7,6 @@ import sys
 from dataclasses import dataclass, replace
 from functools import cache
 
-import llvmlite.binding as llvm
-
 from ferrule.errors import UnsupportedError
 from ferrule.llvm import arm_features
 
@@ -64,7 +62,9 @@ def portable_target(name: str, system: str = "unknown-linux-gnu") -> Target:
 
 
 @cache
-def _host() -> Target:
+def host_target() -> Target:
+    import llvmlite.binding as llvm  # Here, since loading LLVM takes longer than a start from the cache.
+
     try:
         features = llvm.get_host_cpu_features().flatten()
     except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies the features.
@@ -90,9 +90,9 @@ def _shaped(host: Target, family: str, name: str) -> Target:
     return replace(host, name=name, vector_bytes=model.vector_bytes, registers=model.registers, emulated=name != family)
 
 
-def current_target() -> Target:
-    """This processor, or what `FERRULE_TARGET` asks for."""
-    host, name = _host(), os.environ.get("FERRULE_TARGET", "")
+def current_target(name: str | None = None) -> Target:
+    """This processor, or what `FERRULE_TARGET` asks for. `name` stands in for that variable."""
+    host, name = host_target(), os.environ.get("FERRULE_TARGET", "") if name is None else name
     if name in ("", host.name) and name != "generic":
         return host
     if name == "generic":

@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ferrule.ir import DType, Shape, Size
-from ferrule.ir.sizes import example, product
+from ferrule.ir.sizes import hint, product
 from ferrule.ir.types import FLOAT32, INT64, SHORT_FLOATS
 from ferrule.lower.views import (
     Address,
@@ -170,7 +170,7 @@ class Formula:
             return tuple(strides)
 
         def weight(strides: Shape) -> int:
-            return example(product(size for size, stride in zip(self.shape, strides, strict=True) if stride != 0))
+            return hint(product(size for size, stride in zip(self.shape, strides, strict=True) if stride != 0))
 
         candidates = [steps(load) for load in reversed(self.loads) if isinstance(load.source, Address)]
         return memory_order(self.shape, max(candidates, key=weight, default=(0,) * len(self.shape)))
@@ -269,8 +269,17 @@ class Formula:
 
 def apply(function: str, dtype: DType, operands: Sequence[Formula], site: ErrorSite | None = None) -> Formula:
     """An elementwise function of formulas that all have one shape."""
+    if len(operands) == 1:
+        return Formula(
+            operands[0].shape, (*operands[0].terms, Apply(function, dtype, (len(operands[0].terms) - 1,), site))
+        )
     terms = Terms()
-    numbers = tuple([terms.extend(operand.terms) for operand in operands])
+    terms.numbers = {term: number for number, term in enumerate(operands[0].terms)}
+    if len(terms.numbers) == len(operands[0].terms):
+        numbers = (len(terms.numbers) - 1, *[terms.extend(operand.terms) for operand in operands[1:]])
+    else:  # Moving its loads has made some of them equal.
+        terms = Terms()
+        numbers = tuple([terms.extend(operand.terms) for operand in operands])
     return terms.formula(operands[0].shape, terms.add(Apply(function, dtype, numbers, site)))
 
 

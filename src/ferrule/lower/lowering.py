@@ -2,41 +2,35 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule import ops
-from ferrule.ir import Array, DType, Graph, Node, Output, Parameter, Shape, Size, TensorType
+from ferrule.ir import Array, DType, Node, Output, Shape, Size, TensorType
+from ferrule.ir.conditions import at_least
+from ferrule.ir.constraints import Constraints
 from ferrule.ir.node import ancestors, originating
-from ferrule.ir.sizes import example, product
-from ferrule.ir.types import INT64, is_float, is_integer
+from ferrule.ir.sizes import hint, known_facts, product, symbols_in
+from ferrule.ir.types import INT64, NATIVE_TYPES, is_float, is_integer
 from ferrule.lower.formula import ErrorSite, Formula, Load, apply
-from ferrule.lower.steps import End, Kernel, Plan, Pointwise, Repeat, Step, Store, fuse_epilogues, leaves
+from ferrule.lower.markers import Marker, Register
+from ferrule.lower.steps import Kernel, Pointwise, Step, Store
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
-from ferrule.ops.recurrence import Recurrence
 from ferrule.ops.sources import Iota, ShapeOf, Sizes
 from ferrule.ops.state import Append
 
 # A rule emits kernels for a node and returns its result, or None to have a composite decomposed.
 LoweringRule = Callable[["Lowering", Node], Formula | None]
+# One for control flow or a host call returns all results, with None for each that only Python can hold.
+RegionRule = Callable[["Lowering", Node], Sequence[Formula | None]]
 
 # Longer bodies spill registers and compile slowly, and save little more traffic.
 MAX_TERMS = 96
 
 _FUSIBLE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Gather)
-
-
-def lower(graph: Graph, rules: Mapping[type, LoweringRule], device: Any) -> Plan:
-    lowering = Lowering(rules, device)
-    inputs = [Buffer(value.dtype, product(value.shape), "input") for value in graph.inputs.values()]
-    for value, buffer in zip(graph.inputs.values(), inputs, strict=True):
-        lowering.formulas[value] = Formula.of(dense_view(buffer, value.shape))
-    outputs = [lowering.as_output(formula) for formula in lowering.walk(graph.output_values, graph.inputs.values())]
-    return Plan(fuse_epilogues(lowering.steps), inputs, outputs)
 
 
 def _shared_values(nodes: Sequence[Node], results: Sequence[Output]) -> set[Output]:
@@ -58,23 +52,46 @@ class Lowering:
     A rule reads its operands from `formulas`, asks for the layouts that it needs, and calls `emit`.
     """
 
-    def __init__(self, rules: Mapping[type, LoweringRule], device: Any) -> None:
-        self.rules, self.device = rules, device
+    def __init__(
+        self, rules: Mapping[type, LoweringRule], region_rules: Mapping[type, RegionRule], device: Any
+    ) -> None:
+        self.rules, self.region_rules, self.device = rules, region_rules, device
         self.steps: list[Step] = []
         self.formulas: dict[Output, Formula] = {}
         # The model's nodes that a formula stands for, until a step takes them.
         self.unclaimed: dict[Output, tuple[str, ...]] = {}
         self.origins: tuple[str, ...] = ()
         self.copies: dict[Hashable, View] = {}
+        self.registers: dict[Output, Register] = {}
 
-    def walk(self, results: Sequence[Output], given: Any) -> list[Formula]:
+    def receive(self, value: Output, type: Any) -> Register:
+        """Take note that Python gives this value. `type` is its type with sizes as they were before any was unified."""
+        address = None
+        if isinstance(type, TensorType) and type.dtype in NATIVE_TYPES:
+            address = Address(Buffer(value.dtype, product(value.shape), "input"))
+            self.formulas[value] = Formula.of(dense_view(address.buffer, value.shape))
+        self.registers[value] = register = Register(type, address)
+        return register
+
+    def hand_over(self, value: Output) -> Register:
+        """A register that holds this value, for Python to read."""
+        if value not in self.registers:
+            view = self._as_output(self.formulas[value])
+            return Register(TensorType(view.dtype, view.shape), view.address)
+        return self.registers[value]
+
+    def walk(self, results: Sequence[Output], given: Iterable[Output]) -> list[Any]:
         nodes = ancestors([value.node for value in results], {value.node for value in given})
         shared = _shared_values(nodes, results)
         outer = self.origins
         for node in nodes:
             inherited = [origin for source in node.sources for origin in self.unclaimed.get(source, ())]
             self.origins, steps = tuple(dict.fromkeys([*inherited, *node.origins])), len(self.steps)
-            for value, formula in zip(node.outputs, self._lower(node), strict=True):
+            with known_facts().recording(str(node)):
+                formulas = self._lower(node)
+            for value, formula in zip(node.outputs, formulas, strict=True):
+                if formula is None:
+                    continue
                 if len(formula.unwidened().terms) > (1 if value in shared else MAX_TERMS):
                     formula = Formula.of(self.stored(formula))
                 self.formulas[value] = formula
@@ -82,12 +99,12 @@ class Lowering:
                 pending = self.origins if len(self.steps) == steps else node.origins
                 self.unclaimed[value] = pending if len(formula.terms) > 1 else ()
         self.origins = outer + tuple(origin for value in results for origin in self.unclaimed.get(value, ()))[:8]
-        return [self.formulas[value] for value in results]
+        return [self.formulas.get(value) for value in results]
 
     # What rules use
 
-    def emit(self, kernel: Kernel) -> None:
-        self.steps.append(Step(kernel, self.origins))
+    def emit(self, action: Kernel | Marker) -> None:
+        self.steps.append(Step(action, self.origins))
 
     def write(self, formula: Formula, view: View) -> None:
         """Emit a pointwise step that stores a formula into a view of the same shape."""
@@ -148,7 +165,7 @@ class Lowering:
 
     def _ready_to_repeat(self, formula: Formula, shape: Shape) -> Formula:
         """Stored, if `shape` has more elements and each would otherwise be computed several times."""
-        grows = formula.computes and shape != formula.shape and example(product(shape) - product(formula.shape)) > 0
+        grows = formula.computes and shape != formula.shape and hint(product(shape) - product(formula.shape)) > 0
         return Formula.of(self.stored(formula)) if grows else formula
 
     def constant_array(self, formula: Formula) -> Array | None:
@@ -162,15 +179,15 @@ class Lowering:
         if view.address.offset == 0 and (view.shape, view.strides) == (array.shape, _element_strides(array)):
             return array
         # A buffer's address is that of its array's first element, so the same arithmetic holds in NumPy.
-        start = np.lib.stride_tricks.as_strided(array, (2,), (example(view.address.offset) * array.itemsize,))[1:]
-        strides = [example(stride) * array.itemsize for stride in view.strides]
-        return np.lib.stride_tricks.as_strided(start, [example(size) for size in view.shape], strides, writeable=False)
+        start = np.lib.stride_tricks.as_strided(array, (2,), (hint(view.address.offset) * array.itemsize,))[1:]
+        strides = [hint(stride) * array.itemsize for stride in view.strides]
+        return np.lib.stride_tricks.as_strided(start, [hint(size) for size in view.shape], strides, writeable=False)
 
-    def as_output(self, formula: Formula) -> View:
+    def _as_output(self, formula: Formula) -> View:
         view = formula.as_view()
         if view is not None and (buffer := view.address.buffer).kind == "temporary":
             is_whole = view == dense_view(buffer, view.shape) and buffer.count == product(view.shape)
-            if is_whole:
+            if is_whole and symbols_in(view.shape) <= symbols_in([buffer.count]):
                 buffer.kind = "output"
                 return view
         view = dense_view(Buffer(formula.dtype, product(formula.shape), "output"), formula.shape)
@@ -179,11 +196,10 @@ class Lowering:
 
     # One node
 
-    def _lower(self, node: Node) -> Sequence[Formula]:
-        op = node.op
-        if isinstance(op, Recurrence):
-            return self._recurrence(node, op)
-        value = node.output()
+    def _lower(self, node: Node) -> Sequence[Formula | None]:
+        op, value = node.op, node.output()
+        if type(op) in self.region_rules:
+            return self.region_rules[type(op)](self, node)
         if 0 in value.shape:
             return [Formula.filled(value.shape, 0, value.dtype)]
         rule = self.rules.get(type(op))
@@ -219,7 +235,7 @@ class Lowering:
                 return inputs[0].sliced(op.axis, op.start, op.count, op.step)
             case ops.Gather():
                 selection = shape[op.axis : len(shape) - (len(inputs[0].shape) - op.axis - len(inputs) + 1)]
-                if not all(size > 0 for size in inputs[0].shape[op.axis : op.axis + len(inputs) - 1]):
+                if 0 in inputs[0].shape[op.axis : op.axis + len(inputs) - 1]:
                     inputs[0] = Formula.filled(inputs[0].shape, 0, dtype)  # Every index fails, and nothing is read.
                 indices = [self.broadcast(self._ready_to_repeat(index, shape), selection) for index in inputs[1:]]
                 return self._ready_to_repeat(inputs[0], shape).gathered(op.axis, indices, shape, str(node))
@@ -236,7 +252,7 @@ class Lowering:
         return Formula.of(dense_view(view.address.buffer, shape))
 
     def _concat(self, parts: Sequence[Formula], axis: int, shape: Shape) -> Formula:
-        largest = max(parts, key=lambda part: (bool(part.loads), example(part.shape[axis])))
+        largest = max(parts, key=lambda part: (bool(part.loads), hint(part.shape[axis])))
         view = temporary(parts[0].dtype, shape, largest.natural_order())
         start: Size = 0
         for part in parts:
@@ -245,64 +261,6 @@ class Lowering:
             start += part.shape[axis]
         return Formula.of(view)
 
-    def _recurrence(self, node: Node, op: Recurrence) -> list[Formula]:
-        marks = [step.action for step in self.steps if isinstance(step.action, Repeat | End)]
-        if marks and isinstance(marks[-1], Repeat):  # Native loops do not nest.
-            with originating(node.origins):
-                return self.walk(op.unrolled(*node.sources), node.sources)
-        inputs = [self.formulas[source] for source in node.sources]
-        histories = [temporary(value.dtype, value.shape) for value in node.outputs]
-        cursors: list[tuple[Buffer, Address, Size]] = []
-
-        def entry(view: View, ahead: int = 0) -> View:
-            cursor = Buffer(view.dtype, 0, "cursor")
-            cursors.append((cursor, view.address + ahead * view.strides[0], view.strides[0]))
-            return View(Address(cursor), view.shape[1:], view.strides[1:])
-
-        for first, history in zip(inputs, histories, strict=False):
-            self.write(first, View(history.address, history.shape[1:], history.strides[1:]))
-        sequences = [self.view(formula) for formula in inputs[op.states : op.states + op.sequences]]
-        arguments = [Formula.of(entry(view)) for view in (*histories, *sequences)]
-        arguments += [f if len(f.terms) == 1 else Formula.of(self.stored(f)) for f in inputs[len(arguments) :]]
-        targets = [entry(history, 1) for history in histories]
-        parameters = [Parameter("", TensorType(formula.dtype, formula.shape))() for formula in arguments]
-        self.formulas.update(zip(parameters, arguments, strict=True))
-        with self._loop(Repeat(histories[0].shape[0] - 1, tuple(cursors))), originating(node.origins):
-            for formula, target in zip(self.walk(op.cell(*parameters), parameters), targets, strict=True):
-                self.write(Formula(target.shape, formula.terms), target)
-        return [Formula.of(history) for history in histories]
-
-    @contextmanager
-    def _loop(self, repeat: Repeat) -> Iterator[None]:
-        self.steps.append(Step(repeat, self.origins))
-        copies, start = dict(self.copies), len(self.steps)
-        yield
-        self.steps[start - 1 :] = _hoisted(self.steps[start - 1], self.steps[start:])
-        self.copies = copies  # A loop may run no trip, so nothing after it may rely on a copy made inside.
-        self.steps.append(Step(End()))
-
-
-def _hoisted(repeat: Step, body: Sequence[Step]) -> list[Step]:
-    """A loop's steps, with the maps that are the same on every trip, such as the packing of weights, ahead of it."""
-    changing: set[Buffer] = set()
-    ahead = list(body)
-    while staying := [
-        step
-        for step in ahead
-        if not _is_plain_map(step) or any(b.kind == "cursor" or b in changing for b in step.buffers)
-    ]:
-        for step in staying:
-            changing.update(
-                [step.action.store.view.address.buffer] if isinstance(step.action, Kernel) else step.buffers
-            )
-            ahead.remove(step)
-    return [*ahead, repeat, *(step for step in body if step not in ahead)]
-
-
-def _is_plain_map(step: Step) -> bool:
-    """One that cannot fail, and so may run even if the loop has no trip."""
-    return isinstance(step.action, Pointwise) and not any(isinstance(leaf, ErrorSite) for leaf in leaves(step.action))
-
 
 def lower_append(lowering: Lowering, node: Node) -> Formula | None:
     """Write new entries in place into the spare room of an input buffer, such as a KV cache."""
@@ -310,8 +268,11 @@ def lower_append(lowering: Lowering, node: Node) -> Formula | None:
     assert isinstance(op, Append)
     buffer, new = (lowering.formulas[source] for source in node.sources)
     view = buffer.as_view()
-    if view is None or view.address.buffer.kind != "input" or shape[op.axis] > view.shape[op.axis]:
+    if view is None or view.address.buffer.kind != "input":
         return None
+    facts = known_facts()
+    assert isinstance(facts, Constraints)
+    facts.record(at_least(view.shape[op.axis], shape[op.axis]), "room", ("its buffer needs room for ", shape[op.axis]))
     target = view.narrowed(op.axis, op.length, new.shape[op.axis])
     lowering.write(Formula(target.shape, new.terms), target)
     return Formula(shape, Formula.of(view.narrowed(op.axis, 0, shape[op.axis])).terms)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ferrule.ir.sizes import example, product
+from ferrule.ir.sizes import hint, product
 from ferrule.lower.formula import Formula
 from ferrule.lower.kernels import Reduction
 from ferrule.lower.lowering import Lowering
@@ -30,12 +30,12 @@ def reduced(lowering: Lowering, source: Formula, axes: tuple[int, ...], combine:
     order, innermost = axes_last(source, axes)
     shape = tuple(1 if axis in axes else size for axis, size in enumerate(source.shape))
     in_a_unit = 1 if innermost else lowering.device.target.lanes(source.dtype.itemsize) * PARALLEL_SUMS
-    results, elements = example(product(shape)), example(product(source.shape))
+    results, elements = hint(product(shape)), hint(product(source.shape))
     if elements >= LARGE and results < FEW_UNITS * in_a_unit:
         axis = next(axis for axis in order if axis in axes and source.shape[axis] != 1)
         size, most = source.shape[axis], elements // (results * LEAST_IN_A_PART)
         parts = max(n for n in range(1, MAX_PARTS + 1) if size % n == 0) if isinstance(size, int) else size
-        if parts != 1 and example(parts) <= most:
+        if parts != 1 and hint(parts) <= most:
             moved = tuple(other + (other >= axis) for other in axes)
             first = _in_one_stage(
                 lowering, source.split(axis, parts, size // parts if isinstance(size, int) else 1), moved, combine

@@ -10,8 +10,9 @@ from functools import cache, cached_property
 from typing import Any, ClassVar
 
 from ferrule.ir import Size
-from ferrule.ir.sizes import Expression, example, product
+from ferrule.ir.sizes import Expression, Symbol, hint, product
 from ferrule.lower.formula import EpilogueInput, ErrorSite, Formula, Load
+from ferrule.lower.markers import Marker, Register, Require
 from ferrule.lower.views import Address, Buffer, View, coalesced, dense_strides, inverse, memory_order, permuted
 
 # A pointwise kernel vectorises well if its rows are this long and its loads skip few elements between lanes.
@@ -71,22 +72,9 @@ class InPlaceKernel(Kernel):
     """A kernel that changes what is already in its view, so that no epilogue can follow it."""
 
 
-@dataclass(frozen=True)
-class Repeat:
-    """Run the steps up to the next `End` once a trip. On trip `t` each cursor points `t` strides past its start."""
-
-    trips: Size
-    cursors: tuple[tuple[Buffer, Address, Size], ...]
-
-
-@dataclass(frozen=True)
-class End:
-    pass
-
-
 @dataclass(eq=False)
 class Step:
-    action: Kernel | Repeat | End
+    action: Kernel | Marker
     origins: tuple[str, ...] = ()
 
     @cached_property
@@ -98,14 +86,39 @@ class Step:
 @dataclass
 class Plan:
     steps: list[Step]
-    inputs: list[Buffer]
-    outputs: list[View]
+    inputs: list[Register]
+    outputs: list[Register]
 
 
 @cache
 def _field_names(kind: type) -> tuple[str, ...]:
-    is_record = dataclasses.is_dataclass(kind) and kind not in (Buffer, Expression)
+    is_record = dataclasses.is_dataclass(kind) and kind not in (Buffer, Expression, Symbol, Require)
     return tuple(field.name for field in dataclasses.fields(kind)) if is_record else ()
+
+
+# Fields of these types hold no address and no error site. Looking into them is most of the cost of a search.
+_PLAIN = {
+    "int",
+    "bool",
+    "str",
+    "float",
+    "bytes",
+    "Size",
+    "Shape",
+    "DType",
+    "int | None",
+    "Size | None",
+    "tuple[int, ...]",
+}
+
+
+@cache
+def _inner_fields(kind: type) -> tuple[str, ...]:
+    return (
+        tuple(field.name for field in dataclasses.fields(kind) if field.type not in _PLAIN)
+        if _field_names(kind)
+        else ()
+    )
 
 
 def leaves(value: Any) -> Iterator[Address | ErrorSite]:
@@ -118,7 +131,19 @@ def leaves(value: Any) -> Iterator[Address | ErrorSite]:
         elif isinstance(value, tuple):
             stack += [item for item in value if type(item) is not int]
         else:
-            stack += [getattr(value, name) for name in _field_names(value.__class__)]
+            stack += [getattr(value, name) for name in _inner_fields(value.__class__)]
+
+
+def symbols_of(value: Any) -> set[Symbol]:
+    """The symbols anywhere inside a kernel or a marker."""
+    found, stack = set[Symbol](), [value]
+    while stack:
+        value = stack.pop()
+        if isinstance(value, Expression):
+            found |= value.symbols
+        else:
+            stack += value if isinstance(value, tuple) else [getattr(value, x) for x in _field_names(value.__class__)]
+    return found
 
 
 def with_leaves(value: Any, change: Callable[[Address | ErrorSite], Any]) -> Any:
@@ -127,8 +152,10 @@ def with_leaves(value: Any, change: Callable[[Address | ErrorSite], Any]) -> Any
         return change(value)
     if isinstance(value, tuple):
         return tuple([item if type(item) is int else with_leaves(item, change) for item in value])
-    names = _field_names(value.__class__)
-    return value.__class__(*[with_leaves(getattr(value, name), change) for name in names]) if names else value
+    if not (inner := _inner_fields(kind := value.__class__)):
+        return value
+    parts = [(name in inner, getattr(value, name)) for name in _field_names(kind)]
+    return kind(*[with_leaves(part, change) if is_inner else part for is_inner, part in parts])
 
 
 def fuse_epilogues(steps: list[Step]) -> list[Step]:
@@ -141,7 +168,7 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
     result: dict[Step, int] = {}
     for position, step in enumerate(steps):
         if not isinstance(step.action, Kernel):
-            writers.clear()  # Nothing moves into or out of a loop.
+            writers.clear()  # Nothing moves past a marker.
         elif isinstance(step.action, Pointwise):
             candidates = [
                 (writers[load.source.buffer], load)
@@ -174,8 +201,8 @@ def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
     order = memory_order(joined.view.shape, joined.view.strides)
     strides = [permuted(load.strides, order) for load in (*Formula.of(joined.view).loads, *joined.epilogue.loads)]
     shape, merged = coalesced(permuted(joined.view.shape, order), strides)
-    gaps = sum(max(abs(example(each[-1])) - 1, 0) for each in merged)
-    return example(shape[-1]) >= SHORTEST_RUN and gaps <= MOST_GAPS
+    gaps = sum(max(abs(hint(each[-1])) - 1, 0) for each in merged)
+    return hint(shape[-1]) >= SHORTEST_RUN and gaps <= MOST_GAPS
 
 
 def _joined(first: Store, load: Load, second: Store) -> Store | None:

@@ -7,16 +7,20 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ferrule.ir import Array, DType, Shape, Size
-from ferrule.ir.sizes import exact_quotient, example, product
+from ferrule.ir.sizes import exact_quotient, hint, if_zero, product
 
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory for `count` elements. A "cursor" has none of its own: a loop points it somewhere on each trip."""
+    """Memory for `count` elements.
+
+    Python gives the arrays of "input" buffers, which include the results of host calls, and makes those of "output"
+    ones. An "alias" is whichever buffer a branch assigns to it, and a "growing" one gains room on each trip of a loop.
+    """
 
     dtype: DType
     count: Size
-    kind: Literal["temporary", "input", "output", "constant", "cursor"] = "temporary"
+    kind: Literal["temporary", "input", "output", "constant", "alias", "growing"] = "temporary"
     array: Array | None = field(default=None, repr=False)
 
 
@@ -105,7 +109,7 @@ def temporary(dtype: DType, shape: Shape, order: Sequence[int] | None = None) ->
 def memory_order(shape: Shape, strides: Shape) -> tuple[int, ...]:
     """The axes from the slowest to the fastest. Those with stride 0 keep their places."""
     moving = [axis for axis, stride in enumerate(strides) if stride != 0]
-    ranked = iter(sorted(moving, key=lambda axis: (-abs(example(strides[axis])), example(shape[axis]) == 1)))
+    ranked = iter(sorted(moving, key=lambda axis: (-abs(hint(strides[axis])), hint(shape[axis]) == 1)))
     return tuple(next(ranked) if stride != 0 else axis for axis, stride in enumerate(strides))
 
 
@@ -114,9 +118,10 @@ def split_strides(strides: Shape, axis: int, target: Shape) -> Shape:
 
 
 def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
+    """An open size that may be 1 or the target's gets a stride that each run works out."""
     extra = len(target) - len(shape)
     kept = (
-        0 if size == 1 or size - new else stride
+        stride if size == new else if_zero(size - 1, 0, stride)
         for size, stride, new in zip(shape, strides, target[extra:], strict=True)
     )
     return without_unit_strides(target, (*(0,) * extra, *kept))

@@ -10,7 +10,6 @@ from typing import Any, Self
 from ferrule.errors import GraphError, ModelError, ShapeError
 from ferrule.formats.variables import TRAINABLE
 from ferrule.ir import Array, Graph, Output, Size
-from ferrule.ir.sizes import describe
 from ferrule.nn.graphs import Graphs, Sequences, rows_of
 from ferrule.nn.initializers import InitializerLike, first_value
 from ferrule.nn.ports import Feeds, Signature
@@ -43,7 +42,7 @@ class Module:
         `fans` counts the inputs and the outputs of one unit. By default they are the last two sizes.
         """
         sizes: Any = tuple(shape)
-        label, shown = f"{type(self).__name__}.{name}", f"[{', '.join(map(describe, sizes))}]"
+        label, shown = f"{type(self).__name__}.{name}", f"[{', '.join(map(str, sizes))}]"
         if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
             raise ShapeError(f"{label} would have the shape {shown}; a weight needs fixed sizes from 0 up")
         held = vars(self).get(name)

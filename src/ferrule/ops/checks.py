@@ -6,13 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from ferrule.errors import ShapeError
 from ferrule.ir import DType, Shape, Size, TensorType
-from ferrule.ir.sizes import broadcast_size, describe, may_be_natural, may_be_same
+from ferrule.ir.conditions import any_of, at_least, equal_sizes
+from ferrule.ir.conditions import require as require
+from ferrule.ir.sizes import broadcast_size, known_facts
 from ferrule.ir.types import is_float
-
-
-def require(condition: bool, message: str) -> None:
-    if not condition:
-        raise ShapeError(message)
 
 
 def require_float(x: TensorType) -> None:
@@ -22,8 +19,8 @@ def require_float(x: TensorType) -> None:
 
 def require_natural(sizes: Iterable[Size], what: str) -> None:
     for size in sizes:
-        if not may_be_natural(size):
-            raise ShapeError(f"{what} would have the negative size {describe(size)}")
+        if size.__class__ is not int or size < 0:
+            require(at_least(size), what, " would have the negative size ", size)
 
 
 def require_axes(axes: Sequence[int], x: TensorType) -> None:
@@ -40,8 +37,7 @@ def common_dtype(*types: TensorType) -> DType:
 
 def common_size(a: Size, b: Size, what: str) -> Size:
     """One of two sizes that must be equal: the integer, if either is."""
-    if not may_be_same(a, b):
-        raise ShapeError(f"{what}: {describe(a)} against {describe(b)}")
+    require(equal_sizes(a, b), what, ": ", a, " against ", b)
     return b if isinstance(b, int) else a
 
 
@@ -54,13 +50,16 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 
 def require_broadcasts_to(shape: Shape, target: Shape) -> None:
-    pairs = zip(shape[::-1], target[::-1], strict=False)
-    if len(shape) > len(target) or not all(a == 1 or may_be_same(a, b) or may_be_same(a, 1) for a, b in pairs):
-        raise ShapeError(f"the shape {show(shape)} does not broadcast to {show(target)}")
+    message = "the shape ", tuple(shape), " does not broadcast to ", tuple(target)
+    require(len(shape) <= len(target), *message)
+    for a, b in zip(shape[::-1], target[::-1], strict=False):
+        if a != 1 and a != b:
+            require(any_of(equal_sizes(a, b), equal_sizes(a, 1)), *message)
+            known_facts().stretch(a, b)
 
 
 def show(shape: Iterable[Size]) -> str:
-    return f"[{', '.join(map(describe, shape))}]"
+    return f"[{', '.join(map(str, shape))}]"
 
 
 def normalize_axis(axis: int, rank: int) -> int:

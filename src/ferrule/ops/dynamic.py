@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ferrule.ir import Node, Output, Type, Undecided
+from ferrule.ir import Node, OpaqueType, Output, Type, Undecided
 from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import BOOL, INT64, open_type
 from ferrule.ops.elementwise import cast, maximum, where
@@ -61,3 +61,10 @@ def true_positions(mask: Output) -> Output:
     places = where(chosen, cumulative("add", ones, 0) - 1, total)
     packed = scatter(full([total + 1], 0, INT64), [places], iota(total))
     return when_known("NonZero", _first, [packed, reduce_sum(ones)], [open_type(INT64, 1)], [1])[0]
+
+
+def once_ranked(value: Output) -> list[Output]:
+    """What a deferred op expands to that only waits for its input to be a tensor."""
+    if isinstance(value.type, OpaqueType):
+        raise Undecided("a tensor is expected")
+    return [value]

@@ -8,17 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.errors import IndexRangeError
+from ferrule.errors import index_error
 from ferrule.ir import Array, Op, Output, Shape, TensorType
-from ferrule.ir.sizes import may_be_same, product
+from ferrule.ir.conditions import any_of, at_least, equal_sizes, provably
+from ferrule.ir.sizes import product
 from ferrule.ir.types import is_integer
 from ferrule.ops.checks import broadcast_shapes, common_dtype, normalize_axis, require, require_broadcasts_to
 from ferrule.ops.elementwise import FUNCTIONS, widened
 from ferrule.ops.movement import positions
-
-
-def index_error(index: int, axis: int, size: Any) -> IndexRangeError:
-    return IndexRangeError(f"got index {index}, but axis {axis} has {size} entries")
 
 
 def _selected_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> Shape:
@@ -27,8 +24,10 @@ def _selected_shape(x: TensorType, axis: int, indices: Sequence[TensorType]) -> 
     )
     require(all(is_integer(index.dtype) for index in indices), "indices must be integers")
     selection = broadcast_shapes(*(index.shape for index in indices))
-    if 0 in x.shape[axis : axis + len(indices)]:
-        require(may_be_same(product(selection), 0), "no index is in range, because the axis is empty")
+    for size in x.shape[axis : axis + len(indices)]:
+        if not provably(has_entries := at_least(size, 1)):
+            message = "no index is in range, because the axis is empty"
+            require(any_of(has_entries, equal_sizes(product(selection), 0)), message)
     return (*x.shape[:axis], *selection, *x.shape[axis + len(indices) :])
 
 

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
 from ferrule.errors import FerruleError
 from ferrule.ir import Array, Node, Output, Size, TensorType, Undecided
-from ferrule.ir.sizes import Expression, fixed, larger, product, same, smaller
-from ferrule.ir.types import INT32, INT64, STRING
+from ferrule.ir.sizes import Expression, fixed, if_zero, larger, product, same, smaller
+from ferrule.ir.types import BOOL, INT32, INT64, STRING
 from ferrule.ops.elementwise import Cast, Elementwise
 from ferrule.ops.indexing import Gather, Scatter
 from ferrule.ops.movement import Broadcast, Concat, Reshape, Slice, Transpose
@@ -55,6 +57,66 @@ _ON_SIZES: dict[str, Callable[..., Any]] = {
 }
 
 
+def _either(test: Size, then: Size, otherwise: Size) -> Size:
+    return if_zero(test, otherwise, then)
+
+
+def _divide_any(a: Size, b: Size) -> Size:
+    def toward_zero(n: Size, d: Size) -> Size:
+        return _either(smaller(n, 0), -(-n // d), n // d)
+
+    return _either(smaller(b, 0), toward_zero(-a, -b), toward_zero(a, b)) if b != 0 else _divide(a, b)
+
+
+# The same without a question about any size. Truth is 0 or 1. Saved graphs are spared these longer forms.
+_ON_ANY_SIZES: dict[str, Callable[..., Any]] = _ON_SIZES | {
+    "divide": _divide_any,
+    "remainder": lambda a, b: a - _divide_any(a, b) * b,
+    "sign": lambda a: larger(smaller(a, 1), -1),
+    "equal": lambda a, b: if_zero(a - b, 1, 0),
+    "less": lambda a, b: if_zero(larger(b - a, 0), 0, 1),
+    "less_equal": lambda a, b: if_zero(larger(a - b, 0), 1, 0),
+    "where": _either,
+}
+_ON_TRUTHS: dict[str, Callable[..., Any]] = {
+    "bitwise_not": lambda a: 1 - a,
+    "bitwise_and": smaller,
+    "bitwise_or": larger,
+}
+
+_read: ContextVar[Mapping[Output, Array] | None] = ContextVar("read", default=None)
+
+
+@contextmanager
+def reading(elements: Mapping[Output, Array]) -> Iterator[None]:
+    """For the compiler: in this block these integer tensors are known, as the symbols that a run reads from them."""
+    token = _read.set(elements)
+    try:
+        yield
+    finally:
+        _read.reset(token)
+
+
+def _functions(node: Node) -> Mapping[str, Callable[..., Any]]:
+    if _read.get() is None:
+        return _ON_SIZES
+    return _ON_ANY_SIZES | _ON_TRUTHS if node.output().dtype == BOOL else _ON_ANY_SIZES
+
+
+def follows_sizes(node: Node) -> bool:
+    """Whether the algebra can follow this node, if it can follow the small integer tensors that it reads."""
+    op, values = node.op, (*node.sources, *node.outputs)
+    if op.opaque or not all(is_small(value) and value.dtype in (INT32, INT64, BOOL) for value in values):
+        return False
+    if isinstance(op, Gather | Scatter):
+        return all(map(is_settled, node.sources[1 if isinstance(op, Gather) else 2 :])) and (
+            getattr(op, "combine", "replace") == "replace"
+        )
+    if isinstance(op, Elementwise | Reduce):
+        return (op.function if isinstance(op, Elementwise) else op.combine) in _functions(node)
+    return isinstance(op, Reshape | Transpose | Broadcast | Slice | Concat | Cast) and not op.symbols
+
+
 def _is_symbolic(value: Output, array: Array) -> bool:
     return array.dtype == object and value.type.dtype != STRING
 
@@ -67,13 +129,15 @@ def _on_sizes(node: Node, arrays: list[Array]) -> Array | None:
         if any(array.dtype == object for array in arrays[first:]) or getattr(op, "combine", "replace") != "replace":
             return None
         return op.evaluate(*(array.astype(object) for array in arrays[:first]), *arrays[first:])
-    arrays = [array.astype(object) for array in arrays]
+    arrays = [(array.astype(INT64) if array.dtype == BOOL else array).astype(object) for array in arrays]
     if isinstance(op, Reshape | Transpose | Broadcast | Slice | Concat):
         return op.evaluate(*arrays)
     if isinstance(op, Cast) and op.dtype in (INT32, INT64):
         return arrays[0]
-    if isinstance(op, Elementwise) and op.function in _ON_SIZES:
-        return np.asarray(np.frompyfunc(_ON_SIZES[op.function], len(arrays), 1)(*arrays), object)
+    if isinstance(op, Cast) and op.dtype == BOOL and _read.get() is not None:
+        return np.asarray(np.frompyfunc(lambda size: if_zero(size, 0, 1), 1, 1)(arrays[0]), object)
+    if isinstance(op, Elementwise) and (function := _functions(node).get(op.function)):
+        return np.asarray(np.frompyfunc(function, len(arrays), 1)(*arrays), object)
     if isinstance(op, Reduce) and op.combine in _ON_SIZES and arrays[0].size:
         for axis in op.axes:
             arrays[0] = np.frompyfunc(_ON_SIZES[op.combine], 2, 1).reduce(arrays[0], axis, keepdims=True)
@@ -110,6 +174,8 @@ def known(value: Output) -> Array | None:
     """The elements of `value` if no run is needed to tell them. An object array may hold symbolic sizes."""
     if isinstance(value.op, Constant):
         return value.op.value
+    if value in (read := _read.get() or {}):
+        return read[value]
     found: dict[Node, list[Array]] = {}
     stack = [value.node]
     while stack:
@@ -117,13 +183,13 @@ def known(value: Output) -> Array | None:
         if not _can_compute(node):
             return None
         sources = [] if isinstance(node.op, ShapeOf) else node.sources
-        if waiting := [source.node for source in sources if source.node not in found]:
+        if waiting := [source.node for source in sources if source.node not in found and source not in read]:
             stack += waiting
             continue
         if stack.pop() in found:
             continue
         try:
-            results = _compute(node, [found[source.node][source.index] for source in sources])
+            results = _compute(node, [read[s] if s in read else found[s.node][s.index] for s in sources])
         except FerruleError as error:
             raise type(error)(f"{node}: {error}") from None
         if results is None:

@@ -11,14 +11,12 @@ from numpy.typing import DTypeLike
 
 from ferrule.errors import ShapeError
 from ferrule.ir import Array, Op, Output, Shape, Size, TensorType
+from ferrule.ir.conditions import all_of, any_of, at_least, equal_sizes
 from ferrule.ir.sizes import (
     Expression,
     ceil_divide,
-    describe,
     if_zero,
     larger,
-    may_be_natural,
-    may_be_same,
     product,
     smaller,
 )
@@ -43,8 +41,9 @@ class Reshape(Op):
 
     def infer(self, x: TensorType) -> TensorType:
         require_natural(self.shape, "the result")
-        if not may_be_same(x.size, product(self.shape)):
-            raise ShapeError(f"{describe(x.size)} elements cannot take the shape {show(self.shape)}")
+        require(
+            equal_sizes(count := x.size, product(self.shape)), count, " elements cannot take the shape ", self.shape
+        )
         return TensorType(x.dtype, self.shape)
 
     def evaluate(self, x: Array) -> Array:
@@ -92,9 +91,9 @@ class Slice(Op):
         require(self.step != 0, "the step is zero")
         require_natural([self.count], "the result")
         size, last = x.shape[self.axis], self.start + (self.count - 1) * self.step
-        inside = all(map(may_be_natural, (self.start, last, size - 1 - self.start, size - 1 - last)))
-        if not inside and not may_be_same(self.count, 0):
-            raise ShapeError(f"positions {describe(self.start)} to {describe(last)} leave an axis of {describe(size)}")
+        low, high = (self.start, last) if self.step > 0 else (last, self.start)
+        fits = any_of(all_of(at_least(low), at_least(size - 1, high)), equal_sizes(self.count, 0))
+        require(fits, "positions ", self.start, " to ", last, " leave an axis of ", size)
         return TensorType(x.dtype, with_size(x.shape, self.axis, self.count))
 
     def evaluate(self, x: Array) -> Array:
@@ -182,7 +181,9 @@ def squeeze(x: Output, axes: int | Iterable[int]) -> Output:
     """`x` without the given axes, each of which must have size 1."""
     dropped = normalize_axes(axes, x.rank)
     for axis in dropped:
-        require(may_be_same(x.shape[axis], 1), f"axis {axis} of {x.type} cannot be squeezed, since its size is not 1")
+        require(
+            equal_sizes(x.shape[axis], 1), f"axis {axis} of ", x.type, " cannot be squeezed, since its size is not 1"
+        )
     return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dropped])
 
 

@@ -49,7 +49,7 @@ class Deferred(Opaque):
 
 @dataclass(frozen=True)
 class Host(Opaque):
-    """Runs in Python between compiled stages. `function(*values)` returns a tuple of results, and must pickle."""
+    """Runs in Python between kernels. `function(*values)` returns a tuple of results, and must pickle."""
 
     label: str
     function: Callable[..., tuple[Any, ...]] = field(repr=False)

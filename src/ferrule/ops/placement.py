@@ -8,7 +8,8 @@ from typing import Any
 
 from ferrule.errors import ShapeError
 from ferrule.ir import Output, Size, TensorType
-from ferrule.ir.sizes import Expression, bounds, describe, may_be_natural, may_be_same
+from ferrule.ir.conditions import all_of, at_least, equal_sizes
+from ferrule.ir.sizes import Expression, bounds
 from ferrule.ir.types import FLOAT32, INT32, highest, is_integer, lowest
 from ferrule.ops.checks import common_dtype, common_size, normalize_axis, require, require_axes, require_broadcasts_to
 from ferrule.ops.composite import Composite
@@ -29,8 +30,8 @@ class Reorg(Composite):
         require(self.stride > 0, f"the stride must be 1 or more, not {self.stride}")
         sizes = dict(zip(self.layout, x.shape, strict=True))
         for axis, name in (("H", "height"), ("W", "width")):
-            message = f"the stride {self.stride} does not divide the {name} {describe(sizes[axis])}; pad or crop first"
-            require(may_be_same(sizes[axis] % self.stride, 0), message)
+            message = f"the stride {self.stride} does not divide the {name} ", sizes[axis], "; pad or crop first"
+            require(equal_sizes(sizes[axis] % self.stride, 0), *message)
             sizes[axis] //= self.stride
         sizes["C"] *= self.stride**2
         return TensorType(x.dtype, tuple(sizes.values()))
@@ -59,8 +60,8 @@ class ConcatAt(Composite):
                 common_size(*sizes, f"axis {axis} differs")
         room, count = whole.shape[self.axis], part.shape[self.axis]
         require(
-            may_be_natural(self.offset) and may_be_natural(room - count - self.offset),
-            f"{describe(count)} entries at the offset {describe(self.offset)} leave an axis of {describe(room)}",
+            all_of(at_least(self.offset), at_least(room - count, self.offset)),
+            *(count, " entries at the offset ", self.offset, " leave an axis of ", room),
         )
         return TensorType(common_dtype(whole, part), whole.shape)
 

@@ -12,7 +12,6 @@ from ferrule.ir.graph import bind_symbols
 from ferrule.ir.sizes import Symbol, fresh_symbol
 from ferrule.ops.checks import common_size, require
 from ferrule.ops.composite import traced
-from ferrule.ops.movement import concat, narrow, reshape
 
 Cell = Callable[..., Sequence[Output]]
 
@@ -52,14 +51,6 @@ class Recurrence(Op):
             step = step or traced(self.cell, arguments)
             history.append(step(*arguments))
         return tuple(map(np.stack, zip(*history, strict=True)))
-
-    def unrolled(self, *inputs: Output) -> list[Output]:
-        """The same results from a copy of the cell for each trip. An open trip count is guarded."""
-        history, first_fixed = [inputs[: self.states]], self.states + self.sequences
-        while (trip := len(history) - 1) < inputs[self.states].shape[0]:
-            entries = [reshape(narrow(x, 0, trip, 1), x.shape[1:]) for x in inputs[self.states : first_fixed]]
-            history.append(tuple(self.cell(*history[-1], *entries, *inputs[first_fixed:])))
-        return [concat([reshape(x, (1, *x.shape)) for x in states]) for states in zip(*history, strict=True)]
 
 
 @dataclass(frozen=True)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ferrule.ir import Array, DType, Op, Output, Size, TensorType
-from ferrule.ir.sizes import describe, may_be_natural
+from ferrule.ir.conditions import at_least
+from ferrule.ir.sizes import larger
 from ferrule.ir.types import BOOL, INT64, STRING, highest, is_float, lowest
 from ferrule.ops.checks import normalize_axes, normalize_axis, require, require_axes, require_float, require_natural
 from ferrule.ops.elementwise import cast, equal, is_nan, where, widened
-from ferrule.ops.movement import positions, squeeze, with_size
+from ferrule.ops.movement import positions, reshape, squeeze, with_size
 from ferrule.ops.sources import as_ints
 
 Axes = int | Iterable[int] | None
@@ -95,7 +96,7 @@ class ArgSort(Op):
         require(x.dtype not in (BOOL, STRING), f"it cannot order {x.dtype.name}")
         require_natural([self.count], "the result")
         size = x.shape[self.axis]
-        require(may_be_natural(size - self.count), f"{describe(self.count)} elements are wanted of {describe(size)}")
+        require(at_least(size, self.count), self.count, " elements are wanted of ", size)
         return TensorType(INT64, with_size(x.shape, self.axis, self.count))
 
     def evaluate(self, x: Array) -> Array:
@@ -142,7 +143,13 @@ def reduce_mean(x: Output, axes: Axes = None, keep: bool = False) -> Output:
 
 def _position_of(combine: str, x: Output, axis: int, keep: bool, last: bool) -> Output:
     axis = normalize_axis(axis, x.rank)
-    require(may_be_natural(x.shape[axis] - 1), f"axis {axis} of {x.type} is empty, so it has no {combine}")
+    require(x.shape[axis] != 0, f"axis {axis} of {x.type} is empty, so it has no {combine}")
+    x = reshape(x, with_size(x.shape, axis, larger(x.shape[axis], 1)))  # So that a run refuses an empty axis too.
+    return winner(combine, x, axis, keep, last)
+
+
+def winner(combine: str, x: Output, axis: int, keep: bool, last: bool) -> Output:
+    """The position of the "maximum" or "minimum". For an empty axis it is none that exists."""
     hit = equal(x, reduce(combine, x, axis, keep=True))
     if is_float(x.dtype):
         hit = hit | is_nan(x)

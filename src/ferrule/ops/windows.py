@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.errors import ShapeError
 from ferrule.ir import Array, Op, Output, Shape, Size, TensorType
-from ferrule.ir.sizes import ceil_divide, describe, fixed, larger, may_be_natural, smaller
+from ferrule.ir.conditions import all_of, at_least
+from ferrule.ir.sizes import ceil_divide, fixed, larger, smaller
 from ferrule.ir.types import BOOL, STRING
 from ferrule.ops.checks import common_dtype, common_size, require, require_natural
 from ferrule.ops.composite import Composite
@@ -45,7 +45,7 @@ class Windowed(Op):
         lengths = {len(values) for values in (window, self.strides, self.dilations, self.before, self.after)}
         require(x.rank > 2 and lengths == {x.rank - 2}, "give a window size, stride and padding for each spatial axis")
         require(min(*self.strides, *self.dilations) > 0, "strides and dilations must be positive")
-        require(all(may_be_natural(size - 1) for size in window), "the window is empty")
+        require(all_of(*(at_least(size, 1) for size in window)), "the window is empty")
         require(x.dtype not in (BOOL, STRING), f"it is not defined on {x.dtype.name}")
 
     def output_space(self, x: TensorType, window: Shape) -> Shape:
@@ -55,8 +55,7 @@ class Windowed(Op):
         for axis, size in enumerate(x.shape[2:]):
             padded, reach = size + self.before[axis] + self.after[axis], (window[axis] - 1) * self.dilations[axis] + 1
             sizes.append((padded - reach) // self.strides[axis] + 1)
-            if not may_be_natural(sizes[-1]):
-                raise ShapeError(f"a window of {describe(reach)} does not fit a padded axis of {describe(padded)}")
+            require(at_least(sizes[-1]), "a window of ", reach, " does not fit a padded axis of ", padded)
         return tuple(sizes)
 
     def taps(self, x: Array, window: Sequence[int], fill: Any) -> Iterator[tuple[tuple[int, ...], Array]]:

@@ -3,12 +3,20 @@
 import sys
 from typing import TYPE_CHECKING, Any
 
-from ferrule.imports import importing, lazy_names
+from ferrule.forking import no_fork
+from ferrule.imports import lazy_names
 from ferrule.ort import capi
 
 if TYPE_CHECKING:
     from ferrule.ort.binding import IOBinding, SessionIOBinding
-    from ferrule.ort.options import ExecutionMode, ExecutionOrder, GraphOptimizationLevel, RunOptions, SessionOptions
+    from ferrule.ort.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        set_default_logger_severity,
+    )
     from ferrule.ort.providers import get_all_providers, get_available_providers, get_device
     from ferrule.ort.session import InferenceSession, ModelMetadata, NodeArg
     from ferrule.ort.values import OrtValue
@@ -18,7 +26,7 @@ else:
         {
             **dict.fromkeys(["IOBinding", "SessionIOBinding"], "binding"),
             **dict.fromkeys(["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"], "options"),
-            **dict.fromkeys(["RunOptions", "SessionOptions"], "options"),
+            **dict.fromkeys(["RunOptions", "SessionOptions", "set_default_logger_severity"], "options"),
             **dict.fromkeys(["get_all_providers", "get_available_providers", "get_device"], "providers"),
             **dict.fromkeys(["InferenceSession", "ModelMetadata", "NodeArg"], "session"),
             "OrtValue": "values",
@@ -60,16 +68,16 @@ def get_version_string() -> str:
 
 
 def _no_effect(*arguments: Any, **options: Any) -> None:
-    """Accepted for compatibility: ferrule has no telemetry, no logger and no libraries to preload."""
+    """Accepted for compatibility: ferrule has no telemetry, no levels of verbosity and no libraries to preload."""
 
 
 disable_telemetry_events = enable_telemetry_events = preload_dlls = _no_effect
-set_default_logger_severity = set_default_logger_verbosity = _no_effect
+set_default_logger_verbosity = _no_effect
 
 
 def install() -> None:
     """From now on, `import onnxruntime` in this process gives ferrule. Call it before importing what needs it."""
-    with importing():
+    with no_fork():
         from ferrule.ort.standin import stand_in
 
     state = capi.onnxruntime_pybind11_state

@@ -42,6 +42,22 @@ class _Options:
         return self._entries[key]
 
 
+_default_severity = 2
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """For sessions made from now on: 0 is verbose, 1 informs, 2 warns, 3 tells of errors and 4 of fatal ones."""
+    global _default_severity
+    if severity not in range(5):
+        raise translated(RunError(f"there is no logging severity {severity!r}; give 0 to 4"))
+    _default_severity = severity
+
+
+def log_level(options: _Options) -> int:
+    """The severity as a level of `logging`, whose five levels are the same."""
+    return 10 * (1 + (_default_severity if options.log_severity_level < 0 else options.log_severity_level))
+
+
 @dataclass(slots=True, eq=False, kw_only=True)
 class SessionOptions(_Options):
     """`intra_op_num_threads` is the most threads that a run uses; 0 means one for each core."""
@@ -72,7 +88,7 @@ class SessionOptions(_Options):
         self._named_sizes[name] = size
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> None:
-        """No effect: a model is always compiled for the sizes that it is fed."""
+        """No effect: a model is compiled for every size that it leaves open."""
 
     def register_custom_ops_library(self, path: str) -> None:
         """No effect: the library is not opened, and a model that uses its ops is refused when it loads."""

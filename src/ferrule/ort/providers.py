@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from ferrule.backends.device import compiling
-from ferrule.compiler.program import Options
+from ferrule.compiler.options import Options
 from ferrule.errors import FeedError, RunError, UnsupportedError
+from ferrule.forking import no_fork
 from ferrule.ort.translation import translated
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -22,7 +22,7 @@ def get_all_providers() -> list[str]:
 
 
 def get_available_providers() -> list[str]:
-    with compiling():
+    with no_fork():
         from ferrule.backends.gpu.cuda import has_driver
 
     return [CUDA, CPU] if has_driver() else [CPU]
@@ -69,7 +69,7 @@ def is_cuda(device_type: str) -> bool:
 
 def gpu_memory() -> Any:
     """The module, which is slow to import and seldom needed."""
-    with compiling():
+    with no_fork():
         from ferrule.ort import gpu_memory
 
     return gpu_memory

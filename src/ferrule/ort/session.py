@@ -12,11 +12,12 @@ from typing import Any
 
 from ferrule import api
 from ferrule.compiler.feeds import unknown_name
+from ferrule.compiler.options import Options
 from ferrule.compiler.pending import PendingRun
 from ferrule.compiler.program import Program
 from ferrule.errors import FerruleError, UnsupportedError
 from ferrule.ort.binding import IOBinding
-from ferrule.ort.options import RunOptions, SessionOptions
+from ferrule.ort.options import RunOptions, SessionOptions, log_level
 from ferrule.ort.providers import CPU, CUDA, ProviderOptions, Providers, choose_device
 from ferrule.ort.translation import translated
 from ferrule.ort.values import OrtValue, unwrapped
@@ -71,13 +72,14 @@ class InferenceSession:
             if getattr(options, option):
                 warnings.warn(f"ferrule writes no file for SessionOptions.{option}", stacklevel=2)
         try:
-            graph = api.load(path_or_bytes)
-            if "onnx" not in graph.metadata:
+            source = api.open_model(path_or_bytes)
+            if "onnx" not in source.interface.metadata:
                 raise UnsupportedError("this model did not come from ONNX; run it with ferrule.compile, or convert it")
-            self._program = api.compile(graph, device, threads=max(options.intra_op_num_threads, 0) or None)
+            threads = max(options.intra_op_num_threads, 0) or None
+            self._program = Program(source, Options(device, threads, log_level=log_level(options))).prepare()
         except FerruleError as error:
             raise translated(error) from None
-        declared = graph.metadata["onnx"]
+        declared = source.interface.metadata["onnx"]
         self._inputs, self._initializers, self._outputs = (
             [
                 NodeArg(name, type, tuple(options._named_sizes.get(size, size) for size in shape))
@@ -140,8 +142,8 @@ class InferenceSession:
         """Like `run`, except that results stay where they were computed."""
         program, stop = self._program, None if run_options is None else lambda: run_options.terminate
         try:
-            results = program._launch({name: unwrapped(value) for name, value in feeds.items()}, stop)
-            (pending := PendingRun(results, program._memory)).wait()
+            results = program.launch({name: unwrapped(value) for name, value in feeds.items()}, stop)
+            (pending := PendingRun(results, program.accelerator)).wait()
             return [pending.outputs[name] for name in names]
         except FerruleError as error:
             raise translated(error) from None
@@ -161,17 +163,21 @@ class InferenceSession:
     def get_session_options(self) -> SessionOptions:
         return self._options
 
+    def get_statistics(self) -> dict[str, int]:
+        """ferrule's own addition: `Program.statistics`."""
+        return self._program.statistics
+
     def get_providers(self) -> list[str]:
         return list(self.get_provider_options())
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        family, _, number = self._program._options.device.partition(":")
+        family, _, number = self._program.options.device.partition(":")
         return {CUDA: {"device_id": number}, CPU: {}} if family == "cuda" else {CPU: {}}
 
     def set_providers(self, providers: Providers = None, provider_options: ProviderOptions = None) -> None:
-        source, options = self._program._source, self._program._options
+        source, options = self._program.source, self._program.options
         if (device := choose_device(providers, provider_options)) != options.device:
-            self._program = Program(source, replace(options, device=device))
+            self._program = Program(source, replace(options, device=device)).prepare()
 
     def disable_fallback(self) -> None:
         """No effect: a run that fails is never tried again on another provider."""

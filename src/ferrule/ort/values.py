@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ferrule.errors import RunError
-from ferrule.imports import importing
+from ferrule.forking import no_fork
 from ferrule.ort.providers import gpu_memory, is_cuda
 from ferrule.ort.translation import translated
 
@@ -21,7 +21,7 @@ _DLPACK_CUDA = 2
 
 def _element_types() -> Any:
     """The module, which loads ml_dtypes. Running a session has no need of it."""
-    with importing():
+    with no_fork():
         from ferrule.formats.onnx import element_types
 
     return element_types

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.ir import Output, Shape
+from ferrule.ir.conditions import at_least, provably
 from ferrule.ir.sizes import bounds, product
 from ferrule.ir.types import is_float
 from ferrule.ops.elementwise import Cast, Elementwise
@@ -135,8 +136,8 @@ def gather_as_slice(root: Output, x: Output, indices: Output) -> Output | Declin
         return Declined("the indices are not constant")
     places = array.ravel().astype(np.int64)
     low, high = int(places.min()), int(places.max())
-    if not (size >= max(high + 1, -low)):
-        return Declined("an index is out of range, which the run must report")
+    if not provably(at_least(size, max(high + 1, -low))):
+        return Declined("an index may be out of range, which the run must report")
     step = int(places[1] - places[0]) if places.size > 1 else 1
     if step == 0 or low < 0 <= high or (np.diff(places) != step).any():
         return Declined("the indices are not evenly spaced")

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import cache
 
 from ferrule.ir import Graph, Node, Output
+from ferrule.ir.sizes import known_facts
 from ferrule.ops.composite import Composite
 from ferrule.passes import algebra, attention, movement, norms, weights
 from ferrule.passes.folding import (
@@ -54,6 +55,9 @@ def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:
     @rule(of(Composite))
     def expand_composite(root: Output) -> Output:
         assert isinstance(root.op, Composite)
-        return root if is_kept(root.node) else root.op.decompose(*root.node.sources)
+        if is_kept(root.node):
+            return root
+        with known_facts().recording(str(root.node)):  # Its parts may ask more of the sizes than it did.
+            return root.op.decompose(*root.node.sources)
 
     rewrite(graph, [expand_composite, *_basic_rules(is_dequantized)])

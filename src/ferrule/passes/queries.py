@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from weakref import WeakSet
+
 import ml_dtypes
 import numpy as np
 
@@ -89,6 +91,8 @@ _ROUNDING_ALREADY = (MatMul, Conv, ConvTranspose, Softmax, Normalize, Attention,
 _SMOOTH = {"exp", "tanh", "sigmoid", "erf"}
 _CONTINUOUS = {"add", "subtract", "multiply", "negative", "absolute", "maximum", "minimum", "where"}
 _FARTHEST = 500
+# Nodes near the start of a search that gave up. Theirs would too, and a long chain would pay for one at each link.
+_hopeless: WeakSet[Node] = WeakSet()
 
 
 def tolerates_rounding(value: Output) -> bool:
@@ -97,7 +101,9 @@ def tolerates_rounding(value: Output) -> bool:
     Rounding, comparing, casting to integers and functions with an edge or a pole all turn a last bit into a large
     error. So might whoever reads an output of the graph.
     """
-    seen: set[Node] = set()
+    if value.node in _hopeless:
+        return False
+    seen: dict[Node, None] = {}
     stack = value.consumers
     while stack:
         reader = stack.pop()
@@ -111,9 +117,12 @@ def tolerates_rounding(value: Output) -> bool:
             or isinstance(op, (*VIEWS, Concat, Gather, Reduce, Pool))
             or (isinstance(op, Cast) and is_float(op.dtype) and op.dtype.itemsize >= 4)
         )
-        if not passes_on or len(seen) > _FARTHEST:
+        if not passes_on:
+            return False
+        if len(seen) > _FARTHEST:
+            _hopeless.update(list(seen)[: _FARTHEST // 2])
             return False
         if reader.node not in seen:
-            seen.add(reader.node)
+            seen[reader.node] = None
             stack += reader.node.output().consumers
     return True

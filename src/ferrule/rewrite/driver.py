@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from ferrule.errors import GraphError
 from ferrule.ir import Graph, Node, Output, Parameter, TensorType
 from ferrule.ir.node import ancestors, hand_over, originating
-from ferrule.ir.sizes import may_be_same
+from ferrule.ir.sizes import UnknownSize, may_be_same
 from ferrule.ops.elementwise import Elementwise
 from ferrule.ops.movement import Reshape
 from ferrule.rewrite.rules import Declined, Refusal, Rule
@@ -104,7 +104,10 @@ class _Driver:
             for root in node.outputs:
                 for rule in rules if root.tensor.readers else ():
                     for bound in rule.pattern.matches(root, {"root": root}):
-                        result = rule.apply(bound)
+                        try:
+                            result = rule.apply(bound)
+                        except UnknownSize as question:
+                            result = Declined(f"it does not hold for every value of {question.size}")
                         if isinstance(result, Declined):
                             if self.explains:
                                 self.refusals.append(Refusal(rule.name, repr(node), result.reason))

@@ -1,1 +1,1 @@
-"""What compiled code runs on: memory, the thread pool, and the loop that walks a table of steps."""
+"""Loading and running an artifact. Nothing here knows of graphs or of LLVM."""

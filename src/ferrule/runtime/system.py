@@ -13,12 +13,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ferrule.errors import LimitError
-from ferrule.ir import Array
 from ferrule.runtime import cgroups
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 HUGE_PAGE = 2 << 20
 
@@ -94,7 +97,7 @@ def require_memory(size: int) -> None:
         )
 
 
-def allocate(size: int) -> Array:
+def allocate(size: int) -> NDArray[np.uint8]:
     """Zeroed, page-aligned bytes that cost nothing until touched. Large blocks ask for huge pages."""
     require_memory(size)
     huge = size >= HUGE_PAGE // 2 and hasattr(mmap, "MADV_HUGEPAGE")
@@ -121,6 +124,24 @@ def release_free_memory() -> None:
     gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
+
+
+# What Linux calls the optional instructions that a code generator may use unasked, or that kernels ask for.
+_INSTRUCTIONS = re.compile(
+    r"\b(?:s?sse|avx|amx|fma|f16c|bmi|gfni|vaes|v?pclmul|popcnt|abm|movbe|adx|xop|tbm|apx|cx16|lahf|3dnow)\w*"
+)
+
+
+@cache
+def instruction_sets() -> str | None:
+    """A name for all that this processor can run, found without LLVM. None where the system does not tell."""
+    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        for line in lines:
+            key, _, names = line.partition(":")
+            if key.strip() in ("flags", "Features"):
+                found = _INSTRUCTIONS.findall(names) if key.strip() == "flags" else names.split()
+                return " ".join([os.uname().machine, *sorted(found)])
+    return None
 
 
 @cache

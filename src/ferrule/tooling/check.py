@@ -10,7 +10,9 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from ferrule.compiler.program import Options, Program, with_outputs
+from ferrule.compiler.edits import with_outputs
+from ferrule.compiler.options import Options
+from ferrule.compiler.program import Program
 from ferrule.compiler.source import Source
 from ferrule.ir import Array, Graph, Node, Output, Parameter
 from ferrule.ir.types import is_float, type_of
@@ -50,7 +52,7 @@ class Report:
 
 def check(graph: Graph, feeds: Mapping[str, Any], options: Options, tolerance: float = TOLERANCE) -> Report:
     def build(options: Options, extra: Sequence[str] = ()) -> Program:
-        return Program(Source(with_outputs(graph.copy(), [*graph.output_names, *extra])), options)
+        return Program(Source.of(with_outputs(graph.copy(), [*graph.output_names, *extra])), options).prepare()
 
     reference, program = Options("reference"), build(options)
     expected, results = build(reference).run(feeds), program.run(feeds)

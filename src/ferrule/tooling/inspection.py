@@ -7,23 +7,27 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ferrule.backends.device import compiling
-from ferrule.compiler.program import Options, Program
+from ferrule.backends.cpu.codegen import Generator
+from ferrule.compiler.options import Options
+from ferrule.compiler.program import Program
 from ferrule.compiler.source import Source
 from ferrule.errors import UnsupportedError
 from ferrule.formats.variables import kind_of, stored_array
 from ferrule.ir import Graph, Node, Parameter, TensorType, Type
 from ferrule.ir.graph import Result
-from ferrule.ir.sizes import as_symbol
+from ferrule.ir.sizes import as_symbol, knowing
 from ferrule.ir.types import type_of
+from ferrule.llvm import jit
+from ferrule.llvm.target import current_target
 from ferrule.ops.composite import Composite
 from ferrule.ops.opaque import Control
 from ferrule.ops.sources import Constant
+from ferrule.runtime.values import is_array
 from ferrule.tooling.profile import profile
-from ferrule.tooling.watching import NumberedStep, WatchedCpu, WatchedOptions
+from ferrule.tooling.recorder import Recorder
 
 Report = dict[str, Any]
-STAGES = ("imported", "specialized", "rewritten")
+STAGES = ("imported", "specialized", "rewritten", "plan")
 
 
 def regions_of(node: Node) -> tuple[Graph, ...]:
@@ -105,35 +109,40 @@ def graph_text(graph: Graph, title: str = "") -> str:
 @dataclass(frozen=True)
 class Compiled:
     report: Report
-    cpu: WatchedCpu
+    recorder: Recorder
 
     def stage_text(self, stage: str) -> str:
-        return "\n\n".join(f"part {number}: {getattr(part, stage)}" for number, part in enumerate(self.cpu.parts))
+        return "\n\n".join(f"part {number}: {getattr(part, stage)}" for number, part in self.recorder.parts.items())
 
-    def assembly(self) -> str:
-        if not self.cpu.listing.functions:
-            count = len(self.cpu.steps)
-            raise UnsupportedError(f"step {self.cpu.listed} is not among the {count} compiled ones; --steps lists them")
-        return self.cpu.assembly()
+    def llvm(self, number: int) -> list[str]:
+        """The IR of a step's kernel, and then of the functions that it calls."""
+        if number >= (count := len(steps := self.recorder.steps)):
+            raise UnsupportedError(f"step {number} is not among the {count} compiled ones; --steps lists them")
+        with knowing(steps[number].facts):
+            return Generator(current_target()).launch(steps[number].kernel).functions
+
+    def assembly(self, number: int) -> str:
+        return "\n".join(jit.assembly(text, current_target()) for text in self.llvm(number))
 
 
 def compile_and_measure(
-    graph: Graph, feeds: Mapping[str, Any], options: Options, seconds: float, listed: int | None = None
+    graph: Graph, feeds: Mapping[str, Any], options: Options, seconds: float, fixes_sizes: bool = False
 ) -> Compiled:
-    """Compile for `feeds` without the model cache, and time each step. `listed` is the step whose code is wanted."""
-    with compiling():
-        cpu = WatchedCpu(options.threads, options.precision == "half", listed)
-    program = Program(Source(graph.copy()), WatchedOptions("cpu", options.threads, options.precision, cpu))
-    program.run(feeds)
+    """Compile without the model cache, and time each step on `feeds`."""
+    program = Program(Source.of(graph.copy()), options)
+    assert program.compiler is not None
+    program.compiler.observer = recorder = Recorder()
+    shapes = {name: value.shape for name, value in feeds.items() if is_array(value)}
+    program.prepare(shapes if fixes_sizes else None).run(feeds)
     steps: dict[int, Report] = {}
-    host_numbers = iter(range(len(cpu.steps), 1 << 62))
+    host_numbers = iter(range(len(recorder.steps), 1 << 62))
     for timing in profile(program, feeds, seconds)[0]:
         work = timing.work
-        watched = cpu.steps[work.number] if isinstance(work, NumberedStep) else None
-        number = work.number if isinstance(work, NumberedStep) else next(host_numbers)
+        number = next(host_numbers) if work.part is None else recorder.parts[work.part].first + work.number
+        watched = None if work.part is None else recorder.steps[number]
         about = {
             "number": number,
-            "part": watched and watched.part,
+            "part": work.part,
             "kernel": work.kernel,
             "shape": list(work.shape),
             "nodes": list(work.origins),
@@ -146,7 +155,7 @@ def compile_and_measure(
         step["flops"] += work.operations * timing.count
         step["seconds"] += timing.seconds
     declined: dict[tuple[str, str], list[str]] = {}
-    for refusal in (refusal for part in cpu.parts for refusal in part.refusals):
+    for refusal in (refusal for part in recorder.parts.values() for refusal in part.refusals):
         declined.setdefault((refusal.rule, refusal.reason), []).append(refusal.node)
     composites = {kind.__name__ for kind in Composite.__subclasses__()}
     report = {
@@ -154,8 +163,8 @@ def compile_and_measure(
         "flops": sum(step["flops"] for step in steps.values()),
         "seconds": sum(step["seconds"] for step in steps.values()),
         "steps": list(steps.values()),
-        "composites": _counted(name for part in cpu.parts for name in part.ops if name in composites),
+        "composites": _counted(name for part in recorder.parts.values() for name in part.ops if name in composites),
         "declined": [{"rule": rule, "reason": reason, "nodes": nodes} for (rule, reason), nodes in declined.items()],
         "host_ops": program.host_ops,
     }
-    return Compiled(report, cpu)
+    return Compiled(report, recorder)

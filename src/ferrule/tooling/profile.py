@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 
 from ferrule import api, ops
-from ferrule.backends.device import StepInfo, Trace, compiling
 from ferrule.compiler import Program
 from ferrule.files import atomic_write
+from ferrule.forking import no_fork
 from ferrule.ir import Graph, parameter
+from ferrule.runtime.executable import StepInfo, Trace
 from ferrule.tooling.benchmark import LEAST_RUNS, measure
 
 MOST_RUNS = 200
@@ -53,7 +54,8 @@ def profile(program: Program, feeds: Mapping[str, Any], seconds: float) -> tuple
     """The steps in the order in which they first run, and the trace of a run of middling length."""
     traces, end = list[Trace](), time.perf_counter() + seconds
     while len(traces) < LEAST_RUNS or (time.perf_counter() < end and len(traces) < MOST_RUNS):
-        traces.append(program._trace(feeds))
+        traces.append(trace := Trace())
+        program.launch(feeds, trace=trace)
     spent: dict[StepInfo, list[list[float]]] = {}
     for run, trace in enumerate(traces):
         for work, start, stop in trace:
@@ -68,7 +70,7 @@ def measure_peaks(threads: int) -> Peaks:
     from ferrule.backends.cpu.profile import peak_operations
     from ferrule.llvm.target import current_target
 
-    with compiling():
+    with no_fork():
         operations = threads * peak_operations(current_target())
     numbers = np.ones((1024, STREAM_BYTES // 4096), np.float32)
     x = parameter("x", numbers.dtype, numbers.shape)

@@ -9,10 +9,12 @@ from typing import Any
 
 from ferrule.backends.gpu.device import Gpu
 from ferrule.backends.gpu.tuning import Choice, read_results, results_file, write_results
-from ferrule.compiler.program import Options, Program
+from ferrule.compiler.options import Options
+from ferrule.compiler.program import Program
 from ferrule.compiler.source import Source
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Graph
+from ferrule.runtime.executable import Trace
 
 QUICK_TRIALS = 4
 # Timed runs of each trial, of which the quickest counts.
@@ -49,15 +51,18 @@ def tune(
     times: dict[str, dict[Choice, float]] = {}
     trial, trials = 0, 1
     while trial < trials:
-        program = Program(Source(graph.copy()), options)
-        device = program._memory
+        program = Program(Source.of(graph.copy()), options)
+        device = program.accelerator
         assert isinstance(device, Gpu)
         device.tuning.trial = trial
-        program.run(feeds)
+        program.prepare().run(feeds)
         for _ in range(REPEATS[thorough]):
-            device.machine.timings = {}
-            program._trace(feeds)
-            for key, seconds in device.machine.timings.items():
+            trace, timings = Trace(), dict[str, float]()
+            program.launch(feeds, trace=trace)
+            for step, start, end in trace:
+                timings[step.key] = timings.get(step.key, 0) + end - start
+            timings.pop("", None)  # Host ops.
+            for key, seconds in timings.items():
                 tried, choice = times.setdefault(key, {}), device.tuning.given[key]
                 tried[choice] = min(seconds, tried.get(choice, seconds))
         trial, trials = trial + 1, max(device.tuning.most_candidates, 1)

@@ -184,7 +184,7 @@ class Objective:
             for name, (_, shape) in port.declared.items()
             if any(isinstance(size, str) and size != BATCH for size in shape)
         }
-        return compile(graph, shapes=shapes | open_shapes if open_shapes else None, **options)
+        return compile(graph, shapes=shapes | open_shapes, **options)
 
 
 def _on_numbers(finish: Callable[[Output], Output], means: Output) -> Callable[[Sequence[float]], float]:

@@ -6,13 +6,11 @@ import numpy as np
 import pytest
 from support.arm.emulator import on_arm
 from support.comparing import compile_for
-from support.kernels import kernels_of
+from support.kernels import functions_for, kernels_of
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.cpu import Cpu
 from ferrule.backends.cpu.kernels.pointwise.concat import LARGE_BYTES
-from ferrule.llvm import jit
 from ferrule.llvm.target import portable_target
 
 
@@ -39,18 +37,14 @@ def test_random_layouts(dtype, target, monkeypatch):
 
 @pytest.mark.parametrize("target", ["avx512", "avx2", "neon"])
 @pytest.mark.parametrize("dtype", [np.uint8, np.float16, np.float32, np.int64])
-def test_reorg_and_concatenation_move_whole_vectors(dtype, target, monkeypatch):
-    texts = []
-    monkeypatch.setattr(jit, "load", lambda text, _: texts.append(text) or "")
-    monkeypatch.setattr("ferrule.backends.cpu.device.CpuExecutable", lambda *_: None)
-    device = Cpu(2, half=False)
-    device.target = portable_target(target)
-    lanes = device.target.vector_bytes // np.dtype(dtype).itemsize
+def test_reorg_and_concatenation_move_whole_vectors(dtype, target):
+    lanes = portable_target(target).vector_bytes // np.dtype(dtype).itemsize
     shapes = [(2, 8, 768, 768), (2, 768, 768, 3), (2, 768, 768, 64)]
     planes, pixels, deep = inputs = [ferrule.parameter(str(shape), dtype, shape) for shape in shapes]
     results = [ops.reorg(planes, stride) for stride in (2, 3, 4)] + [ops.reorg(x, 2, "NHWC") for x in (pixels, deep)]
     results += [ops.concat_at(planes, ops.narrow(planes, axis, 0, 1), 1, axis) for axis in (0, 1)]
-    device.build(ferrule.Graph(inputs, {str(number): value for number, value in enumerate(results)}))
+    graph = ferrule.Graph(inputs, {str(number): value for number, value in enumerate(results)})
+    texts = functions_for(graph, portable_target(target))
     assert len(texts) >= len(results)
     for text in texts:
         main_loop = next(block for block in re.split(r"^b\d+.*:$", text, flags=re.M) if "store <" in block)

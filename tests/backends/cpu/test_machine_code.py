@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support.arm.emulator import arm_target
+from support.kernels import functions_for
 from support.models import floats
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.cpu import Cpu
 from ferrule.llvm import jit
 from ferrule.llvm.target import portable_target
 
@@ -50,14 +50,9 @@ def sample_graph():
 
 
 @pytest.mark.parametrize("name", TARGETS)
-def test_instructions_and_imports(name, monkeypatch):
+def test_instructions_and_imports(name):
     target, instructions = TARGETS[name]
-    texts = set()
-    monkeypatch.setattr(jit, "load", lambda text, _: texts.add(text) or "")
-    monkeypatch.setattr("ferrule.backends.cpu.device.CpuExecutable", lambda *_: None)
-    device = Cpu(2, half=True)
-    device.target, device.has_amx = target, name == "amx"
-    device.build(sample_graph())
+    texts = functions_for(sample_graph(), target, half=True, has_amx=name == "amx")
     assembly = "\n".join(jit.assembly(text, target) for text in texts)
     assert [word for word in instructions.split() if word not in assembly] == []
     assert set(re.findall(r"\t(?:callq|bl)\t([A-Za-z_]\w*)", assembly)) <= C_LIBRARY

@@ -12,7 +12,7 @@ from support.processes import python
 from support.sample_graphs import annotated, control_bytes, dense_bytes, run
 
 import ferrule
-from ferrule.compiler import model_cache
+from ferrule.compiler import model_files
 from ferrule.errors import FerruleError, ModelError
 from ferrule.formats.safetensors import read_safetensors
 
@@ -73,7 +73,7 @@ def test_damage_to_large_weights_is_noticed_before_they_are_used(tmp_path, monke
     path.write_bytes(content)
     with pytest.raises(ModelError, match="weights do not match"):
         ferrule.load(path)
-    monkeypatch.setattr(model_cache, "MOST_BYTES_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(model_files, "MOST_BYTES_CHECKED_AT_ONCE", 0)
     graph = ferrule.load(path)
     with pytest.raises(ModelError, match="weights do not match"):
         run(graph, {"x": floats(1, 600)}, "cpu")

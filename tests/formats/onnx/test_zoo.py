@@ -26,7 +26,7 @@ def test_model_agrees_with_onnxruntime(name):
             where = f"{output} for {[value.shape for value in feeds.values()][:3]}"
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape), where
             assert np.abs(ours - theirs).max() <= tolerance * np.abs(theirs).max(), where
-    assert program.host_ops == []
+    assert (program.host_ops, program.compilations) == ([], 1)
 
 
 @pytest.mark.parametrize("name", ["resnet50_int8", "minilm_int8"])

@@ -1,10 +1,10 @@
-/* Runs one table of steps as AArch64 code, with the pool's own workers on real threads.
+/* Runs one table as AArch64 code, with the pool's own workers on real threads.
  *
- *     harness IMAGE LIBRARY
+ *     harness MEMORY
  *
- * IMAGE is the memory of a run, which emulator.py lays out. It is mapped shared, so the results end up in the file.
- * LIBRARY holds the generated functions: f0 is the runner, f1 the worker, and the rest are kernels.
+ * MEMORY is the code and data of a run, which emulator.py lays out. It is mapped shared, so results end up in the file.
  */
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
@@ -19,9 +19,11 @@
 /* Each list is a count and then its items. */
 struct header {
     void *base;
-    int64_t table, arena, arrays, status;
-    int64_t *functions; /* Addresses of words that hold a function's number, and need its address. */
-    int64_t *seats;     /* For each worker: its seat, and the word that needs its lock. */
+    int64_t (*runner)(int64_t, int64_t, int64_t);
+    void *(*worker)(void *);
+    int64_t frame, position, registers, status;
+    int64_t *imports; /* For each function of the C library: the word that needs its address, and its name. */
+    int64_t *workers; /* For each: its part of the pool, and the word that needs its lock. */
     int64_t *acquire, *release, *yield;
 };
 
@@ -36,39 +38,29 @@ static void acquire(sem_t *lock) {
     while (sem_wait(lock)) {}
 }
 
-static void *function(void *library, int64_t number) {
-    char name[32];
-    snprintf(name, sizeof name, "f%ld", number);
-    void *found = dlsym(library, name);
-    require(found != NULL, dlerror());
-    return found;
-}
-
 int main(int count, char **arguments) {
-    require(count == 3, "give an image and a library");
+    require(count == 2, "give a file");
     int file = open(arguments[1], O_RDWR);
     void *base;
-    require(read(file, &base, sizeof base) == sizeof base, "the image cannot be read");
-    struct header *header = mmap(base, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-    require(header == base, "the image's address is taken");
-    void *library = dlopen(arguments[2], RTLD_NOW);
-    require(library != NULL, dlerror());
+    require(read(file, &base, sizeof base) == sizeof base, "the file cannot be read");
+    struct header *header = mmap(base, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE | PROT_EXEC, MAP_SHARED, file, 0);
+    require(header == base, "the address is taken");
 
-    for (int64_t i = 1; i <= header->functions[0]; i++) {
-        int64_t *word = (int64_t *)header->functions[i];
-        *word = (int64_t)function(library, *word);
+    for (int64_t i = 1; i <= header->imports[0]; i += 2) {
+        void *function = dlsym(RTLD_DEFAULT, (char *)header->imports[i + 1]);
+        require(function != NULL, (char *)header->imports[i + 1]);
+        *(void **)header->imports[i] = function;
     }
     *header->acquire = (int64_t)acquire;
     *header->release = (int64_t)sem_post;
     *header->yield = (int64_t)sched_yield;
-    for (int64_t i = 1; i <= header->seats[0]; i += 2) {
+    for (int64_t i = 1; i <= header->workers[0]; i += 2) {
         sem_t *lock = malloc(sizeof *lock);
         pthread_t thread;
         sem_init(lock, 0, 0);
-        *(sem_t **)header->seats[i + 1] = lock;
-        require(!pthread_create(&thread, NULL, function(library, 1), (void *)header->seats[i]), "no thread");
+        *(sem_t **)header->workers[i + 1] = lock;
+        require(!pthread_create(&thread, NULL, header->worker, (void *)header->workers[i]), "no thread");
     }
-    int64_t (*run)(int64_t, int64_t, int64_t) = function(library, 0);
-    header->status = run(header->table, header->arena, header->arrays);
+    header->status = header->runner(header->frame, header->position, header->registers);
     _exit(0);
 }

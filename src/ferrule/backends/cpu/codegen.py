@@ -1,25 +1,32 @@
-"""From a step to machine code: the emit function for each kind of kernel."""
+"""From a plan to an artifact: the emit function for each kind of kernel, and the records that start them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from ferrule.backends.cpu.emitter import CpuEmitter
-from ferrule.backends.cpu.kernels import attention, scatter, segments
+from ferrule.backends.cpu.emitter import Argument, CpuEmitter
+from ferrule.backends.cpu.kernels import attention, decode_attention, scatter, segments
 from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_backward, winograd
 from ferrule.backends.cpu.kernels.gemm import amx, driver
 from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
+from ferrule.backends.device import Progress
 from ferrule.codegen import reduce, scan, top_k
 from ferrule.codegen.kernel_cache import KernelCache
+from ferrule.codegen.runner import scheduler_image
+from ferrule.codegen.slots import Scope
+from ferrule.codegen.table import Code, TableWriter
 from ferrule.ir import Size
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
 from ferrule.lower.formula import ErrorSite
 from ferrule.lower.kernels import PrefixScan, Reduction, RowNormalize, TopK
-from ferrule.lower.steps import Kernel, Pointwise
+from ferrule.lower.markers import Read
+from ferrule.lower.steps import Kernel, Plan, Pointwise, Step
 from ferrule.lower.views import Address
+from ferrule.runtime.abi import Opcode
+from ferrule.runtime.artifact import Artifact, Port
 
 TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     Pointwise: transpose.emit_any_pointwise,
@@ -28,6 +35,7 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     depthwise.DepthwiseWindow: depthwise.emit_depthwise_window,
     winograd.Winograd: winograd.emit_winograd,
     attention.BlockedAttention: attention.emit_attention,
+    decode_attention.DecodeAttention: decode_attention.emit_decode_attention,
     Reduction: reduce.emit_reduction,
     RowNormalize: reduce.emit_row_normalize,
     PrefixScan: scan.emit_prefix_scan,
@@ -45,14 +53,18 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
 
 @dataclass(frozen=True)
 class Launch:
-    """A compiled step. Functions, its own and those among its arguments, are named by their keys."""
+    """A step as code. A function is its IR; the first is the kernel, and any others are among its arguments."""
 
     function: str
-    arguments: list[Address | Size | str]
+    arguments: list[Argument]
     units: Size
     cost: Size
     scratch_bytes: Size
     sites: list[ErrorSite]
+
+    @property
+    def functions(self) -> list[str]:
+        return [self.function, *dict.fromkeys(each for each in self.arguments if isinstance(each, str))]
 
 
 class Generator:
@@ -61,21 +73,63 @@ class Generator:
         self.cache = KernelCache[Launch]()
 
     def launch(self, kernel: Kernel) -> Launch:
-        shared, actual, sites = self.cache.lookup(kernel, self._compile)
+        shared, actual, sites = self.cache.lookup(kernel, self._write)
         arguments = [actual[item] if isinstance(item, Address) else item for item in shared.arguments]
         return Launch(shared.function, arguments, shared.units, shared.cost, shared.scratch_bytes, sites)
 
-    def _compile(self, kernel: Kernel) -> Launch:
+    def _write(self, kernel: Kernel) -> Launch:
         emitter = CpuEmitter(self.target)
         TEMPLATES[type(kernel)](kernel, emitter)
-        arguments = [
-            jit.load(x, self.target) if isinstance(x, str) else 0 if x is None else x for x in emitter.arguments
+        return Launch(emitter.builder.text(), emitter.arguments, emitter.units, emitter.cost, emitter.scratch_bytes, [])
+
+
+class _Writer(TableWriter):
+    def __init__(self, plan: Plan, is_guarded: bool, launches: dict[Step, Launch], batch: jit.Batch) -> None:
+        super().__init__(plan, is_guarded)
+        self.launches, self.batch = launches, batch
+        self.functions: list[tuple[int, int]] = []
+
+    def scratch_bytes(self, step: Step) -> Size:
+        return self.launches[step].scratch_bytes
+
+    def kernel(self, step: Step, at: Scope) -> tuple[Any, ...]:
+        launch, slots, position = self.launches[step], self.slots, len(self.records)
+        self.describe(step, at, launch.sites)
+        self._function(launch.function)
+        scratch = self.scratch.get(step) or (slots.number(0),) * 2
+        self.records += [slots.of(launch.units, at), slots.of(launch.cost, at), *scratch]
+        for argument in launch.arguments:
+            if isinstance(argument, Address):
+                self.records += self.pointer(argument, at)
+            elif isinstance(argument, str):
+                self._function(argument)
+            else:
+                self.records.append(0 if argument is None else slots.of(argument, at))
+        return Opcode.KERNEL, position
+
+    def _function(self, text: str) -> None:
+        self.functions.append((len(self.records), self.batch.add(text)))
+        self.records.append(0)
+
+    def read(self, marker: Read, at: Scope) -> Code:
+        symbols = self.slots.symbols
+        return [
+            (Opcode.READ, symbols[x].number, *self.pointer(marker.source + n, at)) for n, x in enumerate(marker.symbols)
         ]
-        return Launch(
-            jit.load(emitter.builder.text(), self.target),
-            arguments,
-            emitter.units,
-            emitter.cost,
-            emitter.scratch_bytes,
-            [],
-        )
+
+    def attach(self, port: Port) -> Code:
+        return [(Opcode.ADDRESS, port.address, port.register)]
+
+
+def emit(plan: Plan, target: Target, is_guarded: bool, progress: Progress) -> Artifact:
+    """LLVM works on other threads while this one writes the next kernels and the table."""
+    generator, launches = Generator(target), dict[Step, Launch]()
+    with jit.Batch(target) as batch:
+        for step in plan.steps:
+            if isinstance(step.action, Kernel):
+                launches[step] = generator.launch(step.action)
+                for text in launches[step].functions:
+                    batch.add(text)
+        writer = _Writer(plan, is_guarded, launches, batch)
+        artifact = writer.artifact(scheduler_image(target))
+        return replace(artifact, image=batch.image(progress), functions=writer.functions)

@@ -1,65 +1,70 @@
-"""The CPU's part of the pipeline."""
+"""The CPU as a device. All that compiles is imported late, since a start from the cache needs none of it."""
 
 from __future__ import annotations
 
 import os
 import warnings
+from functools import cached_property
+from typing import TYPE_CHECKING
 
-from ferrule.backends.cpu.executable import CpuContext, CpuExecutable
-from ferrule.backends.cpu.packing import Weights
-from ferrule.backends.cpu.table import StepTable
-from ferrule.backends.device import compiling
-from ferrule.ir import Graph, Node
-from ferrule.llvm import jit
+from ferrule.backends.device import Progress
 from ferrule.llvm.target import Target, current_target
-from ferrule.lower.steps import Plan
-from ferrule.lower.support import supports
-from ferrule.runtime.arenas import Arenas, WeightSpace
-from ferrule.runtime.pool import MAX_THREADS
-from ferrule.runtime.system import may_use_matrix_registers, usable_cores
+from ferrule.runtime.abi import MAX_THREADS
+from ferrule.runtime.artifact import Artifact
+from ferrule.runtime.cpu import CpuExecutable, GuardedExecutable
+from ferrule.runtime.system import instruction_sets, may_use_matrix_registers, usable_cores
 
-
-def _can_use_amx(target: Target) -> bool:
-    if target.emulated:
-        return target.name == "amx-shaped"
-    if os.environ.get("FERRULE_AMX") == "0" or not all(map(target.has, ("amx-tile", "amx-int8", "amx-bf16"))):
-        return False
-    if not may_use_matrix_registers():
-        return False
-    with compiling():
-        from ferrule.backends.cpu.kernels.gemm.amx import gives_right_answers
-
-        if not (is_right := gives_right_answers(target)):
-            warnings.warn("this processor's matrix unit failed its check, so ferrule does without it", stacklevel=1)
-    return is_right
+if TYPE_CHECKING:
+    from ferrule.ir import Graph, Node
+    from ferrule.lower.control import Region
+    from ferrule.lower.steps import Plan
 
 
 class Cpu:
     def __init__(self, threads: int | None, half: bool) -> None:
-        self.half = half
-        self.target = current_target()
-        self.threads = min(int(threads or usable_cores()), MAX_THREADS)
-        self.weights = Weights()
-        self.machine = CpuContext(self.target, self.threads, Arenas(), os.environ.get("FERRULE_GUARD") == "1")
+        self.half, self.threads = half, min(int(threads or usable_cores()), MAX_THREADS)
+        self.is_guarded = os.environ.get("FERRULE_GUARD") == "1"
         self.winograd = os.environ.get("FERRULE_WINOGRAD") != "0"
-        self.has_amx = _can_use_amx(self.target)
-        self.identity = repr((self.target, self.threads, half, self.winograd, self.has_amx))
+        self.target_name = os.environ.get("FERRULE_TARGET", "")
+        instructions = (not self.target_name and instruction_sets()) or repr(self.target)
+        self.may_use_amx = os.environ.get("FERRULE_AMX") != "0" and "amx" in instructions and may_use_matrix_registers()
+        self.identity = repr((instructions, half, self.winograd, self.may_use_amx, self.is_guarded))
+
+    @cached_property
+    def target(self) -> Target:
+        return current_target(self.target_name)
+
+    @cached_property
+    def has_amx(self) -> bool:
+        if self.target.emulated:
+            return self.target.name == "amx-shaped"
+        if not self.may_use_amx or not all(map(self.target.has, ("amx-tile", "amx-int8", "amx-bf16"))):
+            return False
+        from ferrule.backends.cpu.kernels.gemm.amx import gives_right_answers
+
+        if not (is_right := gives_right_answers(self.target)):
+            warnings.warn("this processor's matrix unit failed its check, so ferrule does without it", stacklevel=1)
+        return is_right
 
     def supports(self, node: Node) -> bool:
+        from ferrule.lower.support import supports
+
         return supports(node)
 
-    def plan(self, graph: Graph) -> Plan:
+    def rewrite(self, graph: Graph) -> None:
+        from ferrule.backends.cpu.planning import run_passes
+
+        run_passes(graph, self)
+
+    def lower(self, region: Region) -> Plan:
         from ferrule.backends.cpu.planning import plan
 
-        return plan(graph, self)
+        return plan(region, self)
 
-    def build(self, graph: Graph) -> CpuExecutable:
-        from ferrule.backends.cpu.table_writer import write_table
+    def emit(self, plan: Plan, progress: Progress) -> Artifact:
+        from ferrule.backends.cpu.codegen import emit
 
-        table = write_table(self.plan(graph), self.target)
-        self.weights.space = WeightSpace()  # So that nothing but the table holds on to what was packed for it.
-        return CpuExecutable(table, self.machine)
+        return emit(plan, self.target, self.is_guarded, progress)
 
-    def restore(self, saved: StepTable) -> CpuExecutable | None:
-        is_whole = all(jit.load_cached(key, self.target) for _, key in saved.functions)
-        return CpuExecutable(saved, self.machine) if is_whole else None
+    def load(self, artifact: Artifact) -> CpuExecutable:
+        return (GuardedExecutable if self.is_guarded else CpuExecutable)(artifact, self.threads)

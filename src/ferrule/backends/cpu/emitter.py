@@ -15,7 +15,7 @@ from ferrule.llvm.builder import Builder, Index, Pointer, Value, mangled
 from ferrule.llvm.target import Target
 from ferrule.lower.formula import ErrorSite
 from ferrule.lower.views import Address
-from ferrule.runtime.scheduler import Frame, Record
+from ferrule.runtime.abi import Frame, Record
 
 # An argument is an address, a size, or the IR of a function to call (None where that entry is never used).
 Argument = Address | Expression | str | None
@@ -50,7 +50,7 @@ class CpuEmitter(Emitter):
             with self.builder.at_entry():
                 place = self._argument(address)
                 self.loaded[address] = self.builder.pointer(
-                    self.frame[place[0]] + place[1], scalar.memory_type(address.dtype)
+                    self.frame[place[0]] + self.frame[place[1]], scalar.memory_type(address.dtype)
                 )
         return self.loaded[address]
 
@@ -59,7 +59,7 @@ class CpuEmitter(Emitter):
             return size
         if size not in self.loaded:
             with self.builder.at_entry():
-                self.loaded[size] = self._argument(size).load()
+                self.loaded[size] = self.frame[self._argument(size).load()]
         return self.loaded[size]
 
     def functions(self, texts: Sequence[str | None]) -> Pointer:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ferrule.ir import Array
-from ferrule.runtime.arenas import WeightSpace
+from ferrule.runtime.weights import WeightSpace
 
 if TYPE_CHECKING:
     from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile

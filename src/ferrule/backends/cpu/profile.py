@@ -17,9 +17,7 @@ from ferrule.llvm.target import Target
 def peak_operations(target: Target) -> float:
     """Float32 operations a second on one core: the register tile on data that stays in the nearest cache."""
     tile, depth, taps = choose_tile(target, GemmTypes.plain(FLOAT32), 1 << 10), 256, 1 << 13
-    call = jit.function(
-        jit.address(jit.load(emit_microkernel(replace(tile, panel_step=None), tile.width, target), target)), 12
-    )
+    call = jit.function(emit_microkernel(replace(tile, panel_step=None), tile.width, target), target, 12)
     numbers, results = np.zeros(depth + tile.width, np.float32), np.zeros(tile.rows * tile.width, np.float32)
     rows, start = np.full(tile.rows, numbers.ctypes.data, np.int64), numbers.ctypes.data
     best = np.inf

@@ -7,14 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ferrule.backends.device import DeviceArray
 from ferrule.backends.gpu.driver import Driver, Memory, Rows
 from ferrule.backends.gpu.emitter import REPORT
-from ferrule.errors import DivisionError, IndexRangeError
 from ferrule.ir import Array, DType
 from ferrule.ir.sizes import fixed
-from ferrule.lower.formula import ErrorSite
-from ferrule.ops.indexing import index_error
+from ferrule.runtime.artifact import StepRecord
+from ferrule.runtime.executable import step_error
+from ferrule.runtime.values import DeviceArray
 
 REPORT_BYTES = fixed(REPORT.buffer.count) * REPORT.dtype.itemsize
 
@@ -22,22 +21,18 @@ REPORT_BYTES = fixed(REPORT.buffer.count) * REPORT.dtype.itemsize
 class Reports:
     """Where the launches of one run say that they met a bad value."""
 
-    def __init__(self, driver: Driver, sites: Sequence[Sequence[ErrorSite]]) -> None:
-        self.driver, self.sites = driver, sites
-        self.words = np.zeros((len(sites), fixed(REPORT.buffer.count)), REPORT.dtype)
+    def __init__(self, driver: Driver, steps: Sequence[StepRecord]) -> None:
+        self.driver, self.steps = driver, steps
+        self.words = np.zeros((len(steps), fixed(REPORT.buffer.count)), REPORT.dtype)
         self.memory, self.is_read = driver.upload(self.words), False
 
-    def check(self) -> None:
-        """Only the first failure counts: any later one may have come of it."""
+    def check(self, again: bool = False) -> None:
+        """Only the first failure counts: any later one may have come of it. Pass `again` if the run is not over."""
         if not self.is_read:
             self.driver.read(self.memory, self.words)
-            self.is_read = True
+            self.is_read = not again
         for launch in np.flatnonzero(self.words[:, 0])[:1].tolist():
-            _, number, value, extent = self.words[launch].tolist()
-            site = self.sites[launch][number]
-            if extent < 0:
-                raise DivisionError(f"{site.label}: an integer was divided by zero")
-            raise IndexRangeError(f"{site.label}: {index_error(value, site.axis, extent)}")
+            raise step_error(self.steps[launch], *self.words[launch, 1:].tolist())
 
 
 class GpuArray(DeviceArray):

@@ -8,25 +8,31 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import Accelerator, DeviceArray
+from ferrule.backends.device import Accelerator, LowerAgain, Progress
 from ferrule.backends.gpu.arrays import GpuArray
 from ferrule.backends.gpu.codegen import TEMPLATES, Generator
 from ferrule.backends.gpu.driver import Driver, GroupTooLarge
 from ferrule.backends.gpu.executable import GpuContext, GpuExecutable
 from ferrule.backends.gpu.rules.table import RULES
-from ferrule.backends.gpu.table import LaunchTable, write_table
+from ferrule.backends.gpu.table import write_table
 from ferrule.backends.gpu.tuning import Tuning, usual_results
 from ferrule.cache import digest
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Graph, Node
 from ferrule.ir.types import FLOAT64, NATIVE_TYPES
-from ferrule.lower.lowering import lower
+from ferrule.llvm.target import host_target
+from ferrule.lower.control import Region
+from ferrule.lower.regions import lower
+from ferrule.lower.steps import Plan
 from ferrule.lower.support import supports
 from ferrule.passes import decompose, optimize
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, quantized_product
 from ferrule.passes.requantize import requantize_in_one_step
 from ferrule.rewrite import rewrite
+from ferrule.runtime.artifact import Artifact
+from ferrule.runtime.system import instruction_sets
+from ferrule.runtime.values import DeviceArray
 
 
 class Gpu(Accelerator):
@@ -36,9 +42,10 @@ class Gpu(Accelerator):
         self.driver, self.half, self.target = driver, half, driver.target
         self.rounds_each_op = False
         self.rules, self.templates = dict(RULES), dict(TEMPLATES)
-        self.machine = GpuContext(driver, os.environ.get("FERRULE_GUARD") == "1")
+        self.context = GpuContext(driver, os.environ.get("FERRULE_GUARD") == "1")
         self.tuning = Tuning(usual_results().get(driver.name, {}))
-        self.identity = repr((driver.name, self.target, half, digest(repr(sorted(self.tuning.chosen.items())))))
+        tuned, host = digest(repr(sorted(self.tuning.chosen.items()))), instruction_sets() or host_target()
+        self.identity = repr((driver.name, self.target, half, tuned, host, self.context.is_guarded))
 
     def supports(self, node: Node) -> bool:
         return supports(node)
@@ -49,7 +56,7 @@ class Gpu(Accelerator):
             return None
         return f"it uses float64, which {self.target.processor} lacks (cl_khr_fp64); use float32 or the cpu device"
 
-    def build(self, graph: Graph) -> GpuExecutable:
+    def rewrite(self, graph: Graph) -> None:
         optimize(graph, widen=not self.rounds_each_op)
         rewrite(
             graph,
@@ -57,22 +64,25 @@ class Gpu(Accelerator):
         )
         decompose(graph, keep=lambda node: type(node.op) in self.rules)
         for node in graph.nodes():
-            if node.sources and (problem := self.problem(node)):
+            if node.sources and not node.op.opaque and (problem := self.problem(node)):
                 raise UnsupportedError(f"{node}: {problem}")
-        while True:
-            generator = Generator(self.target, self.driver.builder, self.templates, self.tuning)
-            try:
-                return self.executable(write_table(lower(graph, self.rules, self), generator))
-            except GroupTooLarge as error:
-                self.target = replace(self.target, max_group=error.limit)
 
-    def executable(self, table: LaunchTable) -> GpuExecutable:
-        return GpuExecutable(table, self.machine)
+    def lower(self, region: Region) -> Plan:
+        return lower(region, self.rules, self)
 
-    def restore(self, saved: LaunchTable) -> GpuExecutable:
-        executable = self.executable(saved)
-        saved.constants = []  # They are on the device now, and a restored plan is never saved again.
-        return executable
+    def emit(self, plan: Plan, progress: Progress) -> Artifact:
+        generator = Generator(self.target, self.driver.builder, self.templates, self.tuning)
+        artifact = write_table(plan, self.context.is_guarded, generator)
+        progress(0, len(artifact.sources))
+        try:
+            self.context.load(artifact)
+        except GroupTooLarge as error:
+            self.target = replace(self.target, max_group=error.limit)
+            raise LowerAgain from None
+        return artifact
+
+    def load(self, artifact: Artifact) -> GpuExecutable:
+        return GpuExecutable(artifact, self.context)
 
     def upload(self, value: Array | DeviceArray) -> GpuArray:
         return GpuArray.of(self.driver, value)

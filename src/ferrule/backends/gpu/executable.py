@@ -1,4 +1,4 @@
-"""A table of launches made runnable. Binding it to sizes lays out the arena and lists every command of a run."""
+"""An artifact that runs on a GPU. The runner works out sizes and lists launches, and the driver enqueues the list."""
 
 from __future__ import annotations
 
@@ -6,165 +6,193 @@ import math
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from ferrule.backends.device import DeviceArray, Trace
-from ferrule.backends.gpu.arrays import REPORT_BYTES, GpuArray, Reports
-from ferrule.backends.gpu.driver import Command, Driver, Memory
-from ferrule.backends.gpu.emitter import MAX_POSITIONS
-from ferrule.backends.gpu.table import Entry, LaunchTable, Loop, Place
-from ferrule.cache import digest
-from ferrule.errors import LimitError
-from ferrule.ir import Array
-from ferrule.ir.sizes import Call, Size, Symbol, substitute
-from ferrule.lower.memory import place
+import numpy as np
 
-# A run's bases are these two, its inputs, its outputs and its constants. Only guarded runs have more.
-ARENA, REPORTS, ARRAYS = 0, 1, 2
-# A recurrent layer is written out trip by trip.
-MAX_COMMANDS = 1 << 22
+from ferrule.backends.gpu.arrays import GpuArray, Reports
+from ferrule.backends.gpu.driver import Code, Command, Driver, Memory, Rows
+from ferrule.cache import digest
+from ferrule.ir import Array, DType
+from ferrule.runtime.abi import Frame, Status
+from ferrule.runtime.artifact import Artifact, Port
+from ferrule.runtime.executable import Executable, Run, StopTest, Trace, Workspace
+from ferrule.runtime.values import DeviceArray
+from ferrule.runtime.weights import Weight
+
+# The base that stands for a run's `Reports`. No slot of this number names other memory.
+REPORTS = 1
+LOG_WORDS = 1 << 18
+# Lists of launches that a workspace keeps ready.
+MOST_PREPARED = 64
 SPARE_BYTES = 16 << 20
 
 
 @dataclass(eq=False)
-class _Weight:
+class _Uploaded:
     memory: Memory
 
 
 class GpuContext:
-    """What the executables of one program share. Runs follow each other in one queue, so one arena serves all."""
+    """What the executables of one program share."""
 
-    def __init__(self, driver: Driver, guarded: bool) -> None:
-        # If `guarded`, each temporary is an allocation of its own, so that a memory checker sees where it ends.
-        self.driver, self.guarded = driver, guarded
+    def __init__(self, driver: Driver, is_guarded: bool) -> None:
+        self.driver, self.is_guarded = driver, is_guarded
         self.lock = threading.Lock()
-        self.weights: weakref.WeakValueDictionary[str, _Weight] = weakref.WeakValueDictionary()
-        self.arena: Memory = None
-        self.arena_bytes = -1
-        # If set, timed runs add each launch's seconds to it, under its tuning key.
-        self.timings: dict[str, float] | None = None
+        self.weights: weakref.WeakValueDictionary[str, _Uploaded] = weakref.WeakValueDictionary()
+        self.functions: dict[Code, Any] = {}
 
-    def weight(self, content: Array) -> _Weight:
-        """Variants that pack a weight alike share it on the device."""
-        if (weight := self.weights.get(key := digest(content.data))) is None:
-            weight = self.weights[key] = _Weight(self.driver.upload(content))
-        return weight
+    def weight(self, weight: Weight) -> _Uploaded:
+        if (uploaded := self.weights.get(key := weight.digest or digest(weight.content.data))) is None:
+            uploaded = self.weights[key] = _Uploaded(self.driver.upload(weight.content))
+        return uploaded
 
-    def arena_of(self, size: int) -> Memory:
+    def load(self, artifact: Artifact) -> list[Any]:
+        codes = [Code(*source) for source in artifact.sources]
+        if new := [code for code in codes if code not in self.functions]:
+            self.functions.update(zip(new, self.driver.load(new), strict=True))
+        return [self.functions[code] for code in codes]
+
+
+class GpuWorkspace(Workspace):
+    """Runs follow each other in one queue, so the next may take it as soon as the last is enqueued."""
+
+    def __init__(self, frame: Array, blocks: int, log_words: int) -> None:
+        super().__init__(frame, blocks)
+        self.log = np.empty(log_words, np.int64)
+        self.log_start = self.slots[Frame.LOG] = self.log.ctypes.data
+        self.slots[Frame.LOG_END] = self.log_start + self.log.nbytes
+        # By the content of a log: what enqueues it, and the slots of the memory that it needs.
+        self.prepared: dict[bytes, tuple[Callable[[Sequence[Memory]], None], list[int]]] = {}
+
+
+@dataclass
+class GpuRun(Run):
+    own_reports: Reports | None = None
+    # The arrays of registers on the device, by slot.
+    arrays: dict[int, GpuArray] = field(default_factory=dict)
+
+    def reports(self) -> tuple[Reports, ...]:
+        """Of all the work so far that could fail."""
+        earlier = [each for array in self.arrays.values() for each in array.reports if each is not self.own_reports]
+        return tuple(dict.fromkeys([*earlier, *filter(None, [self.own_reports])]))
+
+
+class GpuExecutable(Executable):
+    def __init__(self, artifact: Artifact, context: GpuContext) -> None:
+        self.functions = context.load(artifact)
+        super().__init__(artifact)
+        self.context, self.driver = context, context.driver
+        self.weights = {slot: context.weight(weight) for slot, weight in artifact.weights}
+        self.can_fail = [step for step in artifact.steps if step.sites]
+        ports = [*artifact.inputs, *artifact.outputs]
+        for name, *details in artifact.events:
+            ports += [
+                Port(*port) for port in ([details[0]] if name == "allocate" else details[2] if name == "host" else ())
+            ]
+        self.registers = {port.address: port.register for port in ports if port.address}
+        self.blocks = {block.address: number for number, block in enumerate(artifact.blocks)}
+
+    def new_workspace(self) -> GpuWorkspace:
+        return GpuWorkspace(self.frame, len(self.artifact.blocks), max(LOG_WORDS, len(self.table)))
+
+    def __call__(self, arguments: Sequence[Any], should_stop: StopTest = None, trace: Trace | None = None) -> list[Any]:
+        work = self.take(arguments)
+        try:
+            run = GpuRun(work, [*arguments, *[make() for make in work.makers], *self.spare], should_stop, trace)
+            run.own_reports = Reports(self.driver, self.can_fail) if self.can_fail else None
+            self.resume(run, self.artifact.start, Status.PAUSED)
+        finally:
+            self.release(work)
+        reports = run.reports()
+        for register, _ in self.artifact.results:
+            if isinstance(value := run.registers[register], GpuArray) and register >= len(arguments):
+                value.reports = tuple(dict.fromkeys([*value.reports, *reports]))
+        return self.results(run.registers)
+
+    def maker(self, shape: tuple[int, ...], dtype: DType, spares: list[Any]) -> Callable[[], GpuArray]:
+        driver, size = self.driver, math.prod(shape) * dtype.itemsize
+        return lambda: GpuArray(driver, driver.allocate(size), shape, dtype)
+
+    def grow(self, run: Run, number: int, size: int) -> int:
         """One that has grown gets room to spare, since a cache needs a little more for each token."""
-        if size > self.arena_bytes:
-            room = size if self.arena is None else size + min(size // 4, SPARE_BYTES)
-            self.arena, self.arena_bytes = None, -1
-            self.arena, self.arena_bytes = self.driver.allocate(room), room
-        return self.arena
+        work, is_kept = run.work, self.artifact.blocks[number].is_kept
+        old, work.blocks[number] = work.blocks[number], None
+        spare = 0 if old is None or self.context.is_guarded else size if is_kept else min(size // 4, SPARE_BYTES)
+        old = old if is_kept else None
+        work.blocks[number] = (memory := self.driver.allocate(size + spare)), size + spare
+        if old is not None and (kept := min(old[1], size)):
+            self.driver.copy(Rows(memory, 0, kept), Rows(old[0], 0, kept), kept, 1)
+        return size + spare
 
+    def release(self, work: Workspace) -> None:
+        if not self.context.is_guarded:  # Else no block may be larger than it must be.
+            super().release(work)
 
-class GpuExecutable:
-    def __init__(self, table: LaunchTable, machine: GpuContext) -> None:
-        self.table, self.machine = table, machine
-        codes = list(dict.fromkeys(entry.code for entry in table.entries()))
-        self.functions = dict(zip(codes, machine.driver.load(codes), strict=True))
-        self.weights = [machine.weight(content) for content in table.constants]
+    def advance(self, run: Any, position: int) -> int:
+        work, slots = run.work, run.work.slots
+        slots[Frame.LOG] = work.log_start
+        status = self.scheduler.run(work.address, position, ())
+        if count := (slots[Frame.LOG] - work.log_start) // 8:
+            self._enqueue(run, work.log[:count])
+        return status
 
-    def bind(self, sizes: Mapping[Symbol, int]) -> GpuCall:
-        return GpuCall(self, sizes)
+    def _enqueue(self, run: Any, log: Array) -> None:
+        prepared, key = run.work.prepared, log.tobytes()
+        prepared[key] = enqueue, bases = prepared.pop(key, None) or self._prepare(log.tolist())
+        if len(prepared) > MOST_PREPARED:
+            del prepared[next(iter(prepared))]
+        if not bases:
+            return
+        memories = [self._memory(run, slot) for slot in bases]
+        if run.trace is not None:  # It waits for each launch, so its times include the driver's delay.
+            self.driver.finish()
+        start = time.perf_counter()
+        with self.context.lock:
+            enqueue(memories)
+        if run.trace is not None:
+            self.driver.finish()
+            run.trace.append((self.step_info(run.work), start, time.perf_counter()))
 
-    def saved(self) -> LaunchTable:
-        return self.table
+    def _prepare(self, words: list[int]) -> tuple[Callable[[Sequence[Memory]], None], list[int]]:
+        commands, bases, position = [], dict[int, int](), 0
+        while position < len(words):
+            kernel, count, groups = words[position : position + 3]
+            rest = iter(words[position + 3 : (position := position + 3 + 2 * count)])
+            if groups > 0:
+                pairs = zip(rest, rest, strict=True)
+                arguments = [(bases.setdefault(base, len(bases)), offset) if base else offset for base, offset in pairs]
+                commands.append(Command(self.functions[kernel], groups, tuple(arguments)))
+        return self.driver.prepare(commands), list(bases)
 
+    def _memory(self, run: GpuRun, slot: int) -> Memory:
+        if slot in self.weights:
+            return self.weights[slot].memory
+        if slot in self.blocks:
+            return (run.work.blocks[self.blocks[slot]] or [None])[0]
+        if slot == REPORTS:
+            return run.own_reports and run.own_reports.memory
+        register = self.registers[slot]
+        value: Array | DeviceArray = run.registers[register]
+        run.arrays[slot] = run.registers[register] = array = GpuArray.of(self.driver, value)
+        return array.memory
 
-class GpuCall:
-    def __init__(self, executable: GpuExecutable, sizes: Mapping[Symbol, int]) -> None:
-        self.executable, self.machine, table = executable, executable.machine, executable.table
-        memo: dict[Call, Size] = {}
-        number: Any = cache(lambda size: substitute(size, sizes, memo))
-        self.number: Callable[[Size], int] = number
-        if (most := max(map(self.number, table.limited), default=0)) > MAX_POSITIONS:
-            raise LimitError(
-                f"a kernel would cover {most} positions, and the limit is {MAX_POSITIONS}; split the batch"
-            )
-        self.results = [(tuple(map(self.number, shape)), dtype) for shape, dtype in table.outputs]
-        self.needs = [self.number(size) for size in table.temporaries]
-        self.offsets, self.arena_bytes = ([], 0) if self.machine.guarded else place(table.events, self.needs)
-        outputs = ARRAYS + table.inputs
-        constants = outputs + len(table.outputs)
-        self.first_bases = {"input": ARRAYS, "output": outputs, "constant": constants}
-        self.first_bases["temporary"] = constants + len(executable.weights)
-        self.cursors: dict[int, tuple[int, int]] = {}
-        self.launches = [(entry, command) for entry in self._trips() if (command := self._command(entry)).groups > 0]
+    def _check(self, run: Any) -> None:
+        """Python is about to rely on what kernels have computed."""
+        for reports in run.reports():
+            reports.check(again=True)
 
-    def _trips(self) -> Iterator[Entry]:
-        """Each entry as often as it runs, with `cursors` set for it."""
-        for step in self.executable.table.steps:
-            if not isinstance(step, Loop):
-                yield step
-                continue
-            if (trips := self.number(step.trips)) * len(step.body) > MAX_COMMANDS:
-                raise LimitError(f"a layer's {trips} trips need over {MAX_COMMANDS} launches; split the sequence")
-            for trip in range(trips):
-                for cursor, start, stride in step.cursors:
-                    base, offset = self._located(start)
-                    self.cursors[cursor] = base, offset + trip * self.number(stride)
-                yield from step.body
+    def _on_read(self, run: Any, base: int, offset: int, targets: list[int]) -> None:
+        slots, numbers = run.work.slots, np.empty(len(targets), np.int64)
+        part, source = self.driver.allocate(numbers.nbytes), self._memory(run, slots[base])
+        self.driver.copy(Rows(part, 0, numbers.nbytes), Rows(source, slots[offset], numbers.nbytes), numbers.nbytes, 1)
+        self.driver.read(part, numbers)
+        self._check(run)
+        for slot, number in zip(targets, numbers.tolist(), strict=True):
+            slots[slot] = number
 
-    def _located(self, where: Place) -> tuple[int, int]:
-        if where.kind == "cursor":
-            base, start = self.cursors[where.number]
-        elif where.kind == "report":
-            base, start = REPORTS, where.number * REPORT_BYTES
-        elif where.kind == "temporary" and not self.machine.guarded:
-            base, start = ARENA, self.offsets[where.number]
-        else:
-            base, start = self.first_bases[where.kind] + where.number, 0
-        return base, start + self.number(where.offset)
-
-    def _command(self, entry: Entry) -> Command:
-        arguments = [self._located(each) if isinstance(each, Place) else self.number(each) for each in entry.arguments]
-        return Command(self.executable.functions[entry.code], self.number(entry.groups), tuple(arguments))
-
-    @cached_property
-    def enqueue(self) -> Callable[[Sequence[Memory]], None]:
-        return self.machine.driver.prepare([command for _, command in self.launches])
-
-    def __call__(self, inputs: Sequence[Array | DeviceArray]) -> list[GpuArray]:
-        return self._run(inputs, lambda bases: self.enqueue(bases))
-
-    def timed(self, inputs: Sequence[Array | DeviceArray], trace: Trace) -> list[GpuArray]:
-        """Waits for each launch, so its times include the driver's delay."""
-        driver, number = self.machine.driver, self.number
-
-        def one_by_one(bases: Sequence[Memory]) -> None:
-            for entry, command in self.launches:
-                enqueue, work = driver.prepare([command]), entry.work
-                driver.finish()
-                start = time.perf_counter()
-                enqueue(bases)
-                driver.finish()
-                end, shape = time.perf_counter(), tuple(map(number, work.shape))
-                work = replace(work, shape=shape, operations=number(work.operations), traffic=number(work.traffic))
-                trace.append((work, start, end))
-                if (timings := self.machine.timings) is not None:
-                    timings[entry.key] = timings.get(entry.key, 0) + end - start
-
-        return self._run(inputs, one_by_one)
-
-    def _run(
-        self, inputs: Sequence[Array | DeviceArray], enqueue: Callable[[Sequence[Memory]], None]
-    ) -> list[GpuArray]:
-        machine, driver, sites = self.machine, self.machine.driver, self.executable.table.reports
-        given = [GpuArray.of(driver, value) for value in inputs]
-        own = [Reports(driver, sites)] if sites else []
-        reports = tuple(dict.fromkeys([*(each for array in given for each in array.reports), *own]))
-        outputs = [
-            GpuArray(driver, driver.allocate(math.prod(shape) * dtype.itemsize), shape, dtype, reports)
-            for shape, dtype in self.results
-        ]
-        arrays = [each.memory for each in (*given, *outputs, *self.executable.weights)]  # type: ignore[attr-defined]
-        if machine.guarded:
-            arrays += map(driver.allocate, self.needs)
-        with machine.lock:
-            enqueue([machine.arena_of(self.arena_bytes), own[0].memory if own else None, *arrays])
-        return outputs
+    def _on_host(self, run: Run, number: int, arguments: list[int], ports: list[list[Any]]) -> None:
+        self._check(run)
+        super()._on_host(run, number, arguments, ports)

@@ -15,7 +15,7 @@ from ferrule.cache import cache_folder
 from ferrule.errors import UnsupportedError
 from ferrule.files import atomic_write
 from ferrule.ir import DType, Size
-from ferrule.ir.sizes import example
+from ferrule.ir.sizes import hint
 
 Choice: TypeAlias = tuple[int, ...]
 # By device, then by kernel.
@@ -67,7 +67,7 @@ def group_sizes(target: GpuTarget) -> list[Choice]:
 def local_tiles(target: GpuTarget, dtype: DType, batch: Size, rows: Size, columns: Size) -> list[Choice]:
     def cost(tile: Tile) -> float:
         height, width = tile.rows * tile.down, tile.columns * tile.across
-        groups = example(batch) * math.ceil(example(rows) / height) * math.ceil(example(columns) / width)
+        groups = hint(batch) * math.ceil(hint(rows) / height) * math.ceil(hint(columns) / width)
         # For each term: a group's multiply-adds, its reads of local memory, and its dearer reads of global memory.
         reads = tile.down * tile.across * (tile.rows + tile.columns)
         return max(groups, MANY_GROUPS) * (max(height * width + reads, 640) + 16 * (height + width))
@@ -81,12 +81,12 @@ def register_tiles(target: GpuTarget, dtype: DType, rows: Size, columns: Size) -
 
     def cost(tile: Tile) -> float:
         vectors = math.ceil(tile.columns / lanes)
-        tiles = math.ceil(max(example(rows), 1) / tile.rows) * math.ceil(max(example(columns), 1) / tile.columns)
+        tiles = math.ceil(max(hint(rows), 1) / tile.rows) * math.ceil(max(hint(columns), 1) / tile.columns)
         return tiles * (max(tile.rows * vectors, 8) + 0.3 * tile.rows + vectors)
 
     heights = [count for count in (8, 7, 6, 4, 2, 1) if not isinstance(rows, int) or count <= max(rows, 1)]
     if not isinstance(rows, int):
-        rows = max(example(rows), 48)  # The example may be far shorter than what comes later.
+        rows = max(hint(rows), 48)  # The example may be far shorter than what comes later.
     shapes = [(r, v) for r in heights for v in (4, 3, 2, 1) if (r + 1) * v < target.registers]
     return [tuple(tile) for tile in sorted((Tile(r, v * lanes) for r, v in shapes), key=cost)]
 

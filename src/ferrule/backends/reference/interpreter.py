@@ -10,6 +10,7 @@ import numpy as np
 
 from ferrule.errors import FerruleError, LimitError, ShapeError
 from ferrule.ir import Array, DType, Graph, Node, Op, Output, Parameter, Result, TensorType, Type, Undecided
+from ferrule.ir.conditions import equal_sizes, require
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import Call, Size, Symbol
@@ -23,10 +24,15 @@ from ferrule.passes.widening import widened_op
 Observer = Callable[[Output, Any], None]
 
 
-def interpret(graph: Graph, arguments: Sequence[Any], observe: Observer | None = None) -> list[Any]:
-    """The graph's outputs for its inputs, both in order. `observe` sees every value as it is computed."""
+def interpret(
+    graph: Graph, arguments: Sequence[Any], observe: Observer | None = None, run_region: RegionRunner | None = None
+) -> list[Any]:
+    """The graph's outputs for its inputs, both in order. `observe` sees every value as it is computed.
+
+    `run_region` takes over the regions of the graph's one control op.
+    """
     values = dict(zip(graph.inputs.values(), arguments, strict=True))
-    return list(map(_rounded, _run(graph.nodes(), values, graph.output_values, observe)))
+    return list(map(_rounded, _run(graph.nodes(), values, graph.output_values, observe, run_region)))
 
 
 @dataclass(frozen=True)
@@ -47,7 +53,13 @@ def _wide(value: Any) -> Any:
     return value.astype(FLOAT32) if value.dtype in SHORT_FLOATS else value
 
 
-def _run(nodes: list[Node], values: dict[Output, Any], wanted: Sequence[Output], observe: Observer | None) -> list[Any]:
+def _run(
+    nodes: list[Node],
+    values: dict[Output, Any],
+    wanted: Sequence[Output],
+    observe: Observer | None,
+    run_region: RegionRunner | None = None,
+) -> list[Any]:
     sizes: dict[Symbol, Size] = {}
     memo: dict[Call, Size] = {}
     for output, value in values.items():
@@ -57,7 +69,7 @@ def _run(nodes: list[Node], values: dict[Output, Any], wanted: Sequence[Output],
     for node in nodes:
         if isinstance(node.op, Parameter | Result):
             continue
-        results = _evaluate(node, [values[source] for source in node.sources], sizes, memo, None)
+        results = _evaluate(node, [values[source] for source in node.sources], sizes, memo, run_region)
         for output, result in zip(node.outputs, results, strict=True):
             values[output] = result
             if observe:
@@ -66,17 +78,6 @@ def _run(nodes: list[Node], values: dict[Output, Any], wanted: Sequence[Output],
             if last_reader[source] is node:
                 values.pop(source, None)
     return [values[output] for output in wanted]
-
-
-def evaluate_node(
-    node: Node,
-    arguments: Sequence[Any],
-    sizes: dict[Symbol, Any],
-    memo: dict[Call, Size] | None = None,
-    run_region: RegionRunner | None = None,
-) -> Sequence[Any]:
-    """One node's results. Sizes that it reveals are added to `sizes`."""
-    return list(map(_rounded, _evaluate(node, arguments, sizes, memo, run_region)))
 
 
 def _evaluate(
@@ -135,12 +136,13 @@ def _apply(op: Op, arguments: Sequence[Any]) -> tuple[Any, ...]:
 
 def check_promise(node: Node, promised: Type, actual: Type) -> None:
     """Later nodes were built on the promised type, so a result that breaks it must not reach them."""
-    if isinstance(promised, TensorType) and not (
-        isinstance(actual, TensorType)
-        and (promised.dtype, promised.rank) == (actual.dtype, actual.rank)
-        and all(not isinstance(a, int) or not b - a for a, b in zip(promised.shape, actual.shape, strict=True))
-    ):
+    if not isinstance(promised, TensorType):
+        return
+    if not isinstance(actual, TensorType) or (promised.dtype, promised.rank) != (actual.dtype, actual.rank):
         raise ShapeError(f"{node} gave {actual} where the graph expects {promised}")
+    for wanted, found in zip(promised.shape, actual.shape, strict=True):
+        if isinstance(wanted, int) and wanted != found:
+            require(equal_sizes(wanted, found), f"{node} gave ", actual, f" where the graph expects {promised}")
 
 
 def _expand(node: Node, op: Deferred, arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import struct
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import flatbuffers
@@ -29,6 +30,13 @@ _NOTHING = 0
 
 
 def write_file(content: Any, path: FilePath) -> None:
+    pieces = file_pieces(content, path)
+    with saving(path) as file:
+        file.writelines(pieces)
+
+
+def file_pieces(content: Any, path: FilePath) -> Iterator[Any]:
+    """The buffers that make up a file. `path` is only for errors, which are all raised before the first is given."""
     writer = _Writer()
     try:
         header = writer.finish(writer.value(content))
@@ -38,9 +46,7 @@ def write_file(content: Any, path: FilePath) -> None:
         raise LimitError(f"{path} cannot be written: its regions or sizes are nested too deeply") from None
     except UnicodeEncodeError as error:
         raise UnsupportedError(f"{path} cannot be written: {error.object[:80]!r} is not valid Unicode") from None
-    with saving(path) as file:
-        file.writelines([header, blake3(header).digest(), schema.padding(len(header) + schema.DIGEST_BYTES)])
-        file.writelines(writer.weights())
+    return chain([header, blake3(header).digest(), schema.padding(len(header) + schema.DIGEST_BYTES)], writer.weights())
 
 
 class _Writer:

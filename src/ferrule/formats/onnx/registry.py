@@ -21,8 +21,8 @@ from importlib import import_module
 from typing import Any, TypeVar
 
 from ferrule.errors import ModelError, UnsupportedError
+from ferrule.forking import no_fork
 from ferrule.formats.onnx.entries import MODULES
-from ferrule.imports import importing
 from ferrule.ir import Output
 
 Builder = Callable[..., Output | Sequence[Output]]
@@ -111,7 +111,7 @@ def onnx_op(*names: str, since: int = 1, domain: str = "") -> Callable[[AnyBuild
 @cache
 def versions_of(domain: str, name: str) -> list[Entry]:
     """The entries of an op in `MODULES`, newest first."""
-    with importing():
+    with no_fork():
         import_module(MODULES[domain, name])
     return ENTRIES[domain, name]
 

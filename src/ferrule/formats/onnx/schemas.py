@@ -10,17 +10,17 @@ from functools import cache
 from typing import Any
 
 from ferrule.errors import ModelError, UnsupportedError
+from ferrule.forking import no_fork
 from ferrule.formats.onnx.element_types import NUMBERS
 from ferrule.formats.onnx.reader import Reader
 from ferrule.formats.onnx.records import Declared, FunctionRecord, GraphRecord, NodeRecord
 from ferrule.formats.onnx.wire import Message
-from ferrule.imports import importing
 from ferrule.ir import Array, Output
 
 
 @cache
 def _schema(domain: str, op_type: str, opset: int) -> Any:
-    with importing():
+    with no_fork():
         from onnx import defs
 
     return defs.get_schema(op_type, opset, domain) if 0 < opset < 2**31 and defs.has(op_type, opset, domain) else None

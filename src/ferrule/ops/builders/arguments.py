@@ -8,11 +8,12 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ferrule import ops
-from ferrule.errors import ModelError, ShapeError
+from ferrule.errors import ModelError
 from ferrule.ir import Output, Shape
-from ferrule.ir.sizes import may_be_same, product, same
+from ferrule.ir.conditions import equal_sizes, insist
+from ferrule.ir.sizes import product
 from ferrule.ir.types import is_float
-from ferrule.ops.checks import normalize_axis, require, require_broadcasts_to, show
+from ferrule.ops.checks import normalize_axis, require, require_broadcasts_to
 from ferrule.ops.elementwise import at_least_float32
 
 Item = TypeVar("Item")
@@ -38,7 +39,7 @@ def distinct_axes(axes: Iterable[int] | None, rank: int) -> Ints:
 
 
 def scalar(x: Output, what: str) -> Output:
-    require(may_be_same(product(x.shape), 1), f"{what} must hold one element, but is {x.type}")
+    require(equal_sizes(product(x.shape), 1), f"{what} must hold one element, but is {x.type}")
     return ops.reshape(x, ())
 
 
@@ -50,10 +51,12 @@ def require_rank(x: Output, what: str, least: int, most: float | None = None) ->
 
 def shaped(x: Output, shape: Shape, what: str) -> Output:
     """`x`, which must have exactly this shape."""
+    message = f"{what} must have the shape ", tuple(shape), ", but is ", x.type
+    require(x.rank == len(shape), *message)
     # The reshape checks one open size when it becomes known. Two could make up for each other, so they must wait.
-    agree = may_be_same if sum(map(operator.ne, x.shape, shape)) <= 1 else same
-    if x.rank != len(shape) or not all(map(agree, x.shape, shape)):
-        raise ShapeError(f"{what} must have the shape {show(shape)}, but is {x.type}")
+    check = require if sum(map(operator.ne, x.shape, shape)) <= 1 else insist
+    for found, wanted in zip(x.shape, shape, strict=True):
+        check(equal_sizes(found, wanted), *message)
     return ops.reshape(x, shape)
 
 

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from ferrule import ops
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import may_be_same, same
+from ferrule.ir.conditions import equal_sizes
+from ferrule.ir.sizes import same
 from ferrule.ops.builders.arguments import counted, one_of, require_rank
 from ferrule.ops.checks import require, require_natural, show
 from ferrule.ops.known import known_sizes
@@ -30,7 +31,7 @@ def tile(x: Output, repeats: Output) -> Output:
 
 def _blocks(size: Size, block: int, what: str) -> Size:
     require(block > 0, f"the block size must be positive, but is {block}")
-    require(may_be_same(size % block, 0), f"{what}, {show([size])}, is not a multiple of {block}")
+    require(equal_sizes(size % block, 0), f"{what}, {show([size])}, is not a multiple of {block}")
     return size // block
 
 

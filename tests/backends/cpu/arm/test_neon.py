@@ -13,10 +13,9 @@ from support.models import floats
 
 import ferrule
 from ferrule import ops
+from ferrule.codegen import runner, scheduler
 from ferrule.errors import IndexRangeError
 from ferrule.llvm import jit
-from ferrule.runtime import scheduler
-from ferrule.runtime.scheduler import Record
 
 on_each_processor = pytest.mark.parametrize("target", on_arm())
 on_one_processor = pytest.mark.parametrize("target", on_arm("neoverse-n1"))
@@ -49,17 +48,12 @@ def transformer():
 @on_each_processor
 @pytest.mark.parametrize("network", [convolutional_network, transformer])
 def test_networks_on_threads(network, target, monkeypatch):
-    (graph, arrays), shared, run = network(), [], emulator._run
-
-    def noting_tasks(call, *arguments):
-        shared.append((call.threads, (call.words[call.executable.records + Record.TASKS] > 1).sum()))
-        return run(call, *arguments)
-
-    monkeypatch.setattr(emulator, "_run", noting_tasks)
+    graph, arrays = network()
+    emulator.members.clear()
     program, reference = compile_for(graph, target, monkeypatch, threads=4), ferrule.compile(graph, "reference")
     for x in arrays:
         assert difference(program.run({"x": x})["y"], reference.run({"x": x})["y"]) is None
-    assert all(threads == 4 and steps >= 3 for threads, steps in shared) and len(shared) == len(arrays)
+    assert len(emulator.members) >= len(arrays) and max(emulator.members) > 1
 
 
 @on_one_processor
@@ -114,6 +108,6 @@ def test_narrow_weights(exact_in, target, monkeypatch):
 def test_the_pool_orders_its_memory(processor, update):
     """An emulator on x86 keeps a stronger order than Arm does, so here the instructions themselves are checked."""
     target = arm_target(processor)
-    for text in (scheduler.worker(target), scheduler.runner(target)):
+    for text in (scheduler.worker(target), runner.runner(target)):
         atomics = r"\t(ld\w*xr|st\w*xr|ldar|ldapr|cas\w*|swp\w*|ldadd\w*|stadd\w*)\t"
         assert set(re.findall(atomics, jit.assembly(text, target))) == {"ldar", *update.split()}

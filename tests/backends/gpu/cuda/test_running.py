@@ -261,7 +261,8 @@ def test_a_plan_from_the_cache_is_checked_on_the_card_too(install, monkeypatch, 
     monkeypatch.setattr(device, "verify", lambda _, dtype: checked.append(dtype))
     for compilations in (1, 0):
         install()
-        checked, program = [], ferrule.compile(ferrule.load(tmp_path / "model.onnx"), "cuda")
+        checked = []
+        program = ferrule.compile(ferrule.load(tmp_path / "model.onnx"), "cuda")
         np.testing.assert_array_equal(program.run({"x": np.eye(3, 8, dtype="e")})["y"], constants["table"][:3])
         assert (program.compilations, checked) == (compilations, [np.float16])
 

@@ -185,4 +185,5 @@ def test_the_stand_in_notices_a_broken_kernel(old, new, fault, stand_in):
     graph, feeds = graph_of(ops.matmul, whole(5, 8), whole(8, 8))
     with pytest.raises(RunError, match="cuStreamSynchronize"):
         ferrule.compile(graph, "cuda").run(feeds)
-    assert re.search(fault, stand_in.faults.pop().splitlines()[-1])
+    assert re.search(fault, stand_in.faults[0].splitlines()[-1])
+    stand_in.faults.clear()

@@ -31,9 +31,9 @@ def test_every_candidate_is_right(kernels):
 
     def candidates_in_trial(trial):
         program = ferrule.compile(graph, "opencl")
-        program._memory.tuning.trial = trial
+        program.accelerator.tuning.trial = trial
         assert_agrees(graph, feeds, program)
-        return program._memory.tuning.most_candidates
+        return program.accelerator.tuning.most_candidates
 
     for trial in sample(range(1, candidates_in_trial(0)), 3):
         candidates_in_trial(trial)
@@ -55,7 +55,7 @@ def test_results_are_saved_beside_others_and_then_used(tmp_path, monkeypatch):
         file.write_text(json.dumps({"format": 1, "devices": {device: {KEY: tile}}}))
         program = ferrule.compile(ferrule.load(MODEL), "opencl")
         assert_agrees(ferrule.load(MODEL), FEEDS, program)
-        assert (program._memory.tuning.given[KEY] == tile) == is_used
+        assert (program.accelerator.tuning.given[KEY] == tile) == is_used
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_results_are_saved_beside_others_and_then_used(tmp_path, monkeypatch):
 def test_a_damaged_file_is_refused_if_named_and_ignored_in_the_cache(text, tmp_path, monkeypatch):
     (file := tmp_path / "tuning.json").write_text(text)
     monkeypatch.setenv("FERRULE_CACHE_DIR", str(tmp_path))
-    assert ferrule.compile(ferrule.load(MODEL), "opencl")._memory.tuning.chosen == {}
+    assert ferrule.compile(ferrule.load(MODEL), "opencl").accelerator.tuning.chosen == {}
     monkeypatch.setenv("FERRULE_TUNING", str(file))
     with pytest.raises(UnsupportedError, match="ferrule tune"):
         ferrule.compile(ferrule.load(MODEL), "opencl")
@@ -88,9 +88,9 @@ def test_a_file_of_the_first_release_keeps_its_effect(tmp_path, monkeypatch):
     stored = dict.fromkeys(groups, (32,)) | dict.fromkeys(tiles, (2, 2, 4, 4, 8))
     graph, feeds = every_template()
     monkeypatch.setenv("FERRULE_OPENCL_KERNELS", "gpu")
-    device = ferrule.compile(graph, "opencl")._memory.driver.name
+    device = ferrule.compile(graph, "opencl").accelerator.driver.name
     (file := tmp_path / "tuning.json").write_text(json.dumps({"format": 1, "devices": {device: stored}}))
     monkeypatch.setenv("FERRULE_TUNING", str(file))
     program = ferrule.compile(graph, "opencl")
     assert_agrees(graph, feeds, program)
-    assert {key: program._memory.tuning.given.get(key) for key in stored} == stored
+    assert {key: program.accelerator.tuning.given.get(key) for key in stored} == stored

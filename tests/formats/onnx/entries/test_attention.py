@@ -222,7 +222,7 @@ def test_group_query_attention_normalises_queries_and_keys(device):
 
 def test_a_growing_cache_needs_no_more_compilations():
     program = check(lambda draw: group_query(draw, "token"), "cpu", 1, sizes=[(2, n) for n in range(3, 12)])
-    assert program.compilations <= 3
+    assert program.compilations == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)

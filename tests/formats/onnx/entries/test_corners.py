@@ -271,6 +271,10 @@ SETTINGS = {
     "scales": lambda n: Call("Resize", 19, IMAGE, None, floats(1, 1, 1.1 + n / 7, 1.3 + n / 3), mode="linear"),
     "sizes": lambda n: Call("Resize", 19, IMAGE, None, None, ints(1, 2, n + 5, 2 * n + 5), mode="linear"),
     "images": lambda n: Call("Resize", 19, empty(1, 1, 2, n + 4) + n, None, Stored(floats(1, 1, 2, 0.7))),
+    "shapes": lambda n: Call("Reshape", 19, IMAGE, ints(*np.roll([-1, 1, 2], n))),
+    "slices": lambda n: Call("Slice", 13, IMAGE, ints(n - 9), ints(20 - 2 * n), Stored(ints(3))),
+    "repeats": lambda n: Call("Tile", 13, PAIR, ints(n)),
+    "counts": lambda n: Call("TopK", 11, IMAGE, ints(n % 3), outputs=2),
     "pads": lambda n: Call("Pad", 19, PAIR, ints(n + 1, n + 2), mode="edge"),
     "ranges": lambda n: Call("Range", 11, np.float32(0), np.float32(n + 2), np.float32(0.5)),
     "depths": lambda n: Call("OneHot", 11, ints(0, -1), np.int64(n + 2), PAIR),
@@ -282,5 +286,5 @@ def test_settings_that_change_with_each_request_do_not_recompile(name):
     program = SETTINGS[name](0).program("cpu", open_sizes=True)
     for call in map(SETTINGS[name], range(24)):
         assert_same(program.run(call.feeds).values(), call.run("reference"), call)
-    assert program.compilations <= 6
+    assert program.compilations == 1
     assert program.host_ops == []

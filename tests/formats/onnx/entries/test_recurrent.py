@@ -30,7 +30,7 @@ def plain_lstm(draw, *more, **attributes):
 
 
 def test_new_lengths_need_no_more_compilations():
-    assert check(plain_lstm, "cpu", 0, sizes=[(2 + n % 3, 5 + n) for n in range(8)]).compilations <= 2
+    assert check(plain_lstm, "cpu", 0, sizes=[(2 + n % 3, 5 + n) for n in range(8)]).compilations == 1
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -33,7 +33,7 @@ def test_float64_keeps_its_precision(device):
 
 def test_open_lengths_share_code():
     sizes = [(2, length) for length in range(20, 200, 17)]
-    assert check(lambda draw: dft(draw, resize=False), "cpu", 1, numpy_dft, sizes=sizes).compilations <= 3
+    assert check(lambda draw: dft(draw, resize=False), "cpu", 1, numpy_dft, sizes=sizes).compilations == 1
 
 
 @seeds(8)

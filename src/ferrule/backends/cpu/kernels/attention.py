@@ -23,6 +23,7 @@ from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, choose_tile
 from ferrule.codegen.attention import masked
 from ferrule.codegen.formulas import EpilogueWriter
+from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm import maths
@@ -37,12 +38,13 @@ class BlockedAttention(AttentionKernel):
     """The store's axes are (*batch, queries, value width), and all views have that batch.
 
     `values` may be read up to a whole vector past its width. `mask` is (*batch, keys, queries), with stride 0 or 1
-    along queries, and may be read up to a tile's width past its end.
+    along queries, and may be read up to a tile's width past its end. It runs only if `is_active` is 1.
     """
 
     label = "BlockedAttention"
 
     tile: MicroTile
+    is_active: Size
 
 
 def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
@@ -71,7 +73,7 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
         score_rows[query] = (scores + query).address()
 
     cost = (keys * (depth + width + 24) * tile.vectors) // 2 + depth * span
-    with emitter.each_unit((*batch, ceil_divide(queries, span)), cost) as (*position, number):
+    with emitter.each_unit((kernel.is_active, *batch, ceil_divide(queries, span)), cost) as (_, *position, number):
         first = number * span
         count = builder.least(span, emitter.size(queries) - first)
         with builder.loop(0, span, lanes) as start:

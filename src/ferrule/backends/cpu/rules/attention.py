@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ferrule import ops
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
+from ferrule.backends.cpu.kernels.decode_attention import MOST_QUERIES, DecodeAttention
 from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.ir import Node, Size
-from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.sizes import ceil_divide, hint, if_zero
 from ferrule.ir.types import FLOAT32
 from ferrule.lower.attention import attention_result, head_sizes
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering
 from ferrule.lower.steps import Store
+from ferrule.lower.views import View
 from ferrule.ops.layers import MaskedAttention
 
 
 def _query_span(count: Size, lanes: int, registers: int) -> int:
     """How many queries go together. A wide tile is quicker, but its last one is filled up with work for nothing."""
     if not isinstance(count, int):
-        return (4 if registers >= 32 and (lanes == 4 or example(count) > 256) else 2) * lanes
+        return (4 if registers >= 32 and (lanes == 4 or hint(count) > 256) else 2) * lanes
     relative_cost = {4: 1.0, 3: 1.04, 2: 1.12, 1: 1.6} if registers >= 32 else {2: 1.0, 1: 1.6}
     return lanes * min(relative_cost, key=lambda n: ceil_divide(count, n * lanes) * n * relative_cost[n])
 
@@ -37,35 +41,48 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         values = Formula.of(lowering.padded(values, none, (*none[1:], spare)))
     views = [lowering.view(queries), lowering.view(keys, contiguous=-1), lowering.view(values, contiguous=-1)]
     query_view, key_view, value_view = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
-    masks = [mask.broadcast((1,) * (rank - len(mask.shape)) + mask.shape) for mask in masks]
-    result = attention_result(FLOAT32, value.shape)
-    stored = result
-    if count == 1 and batch and batch[-1] != 1 and key_view.strides[-3] == value_view.strides[-3] == 0:
-        # Single queries that share their keys fill the lanes together.
-        swap = (*range(rank - 3), rank - 2, rank - 3, rank - 1)
-        query_view, stored = query_view.transposed(swap), result.transposed(swap)
-        key_view, value_view = (view.narrowed(rank - 3, 0, 1) for view in (key_view, value_view))
-        masks = [mask.transposed(swap) for mask in masks]
-    *batch, count, _ = stored.shape
+    result, mask_view = attention_result(FLOAT32, value.shape), None
     tile = choose_tile(target, GemmTypes.plain(FLOAT32), _query_span(count, lanes, target.registers))
-    mask_view = None
     for mask in masks:
-        mask = mask.transposed((*range(rank - 2), rank - 1, rank - 2))
+        mask = mask.broadcast((1,) * (rank - len(mask.shape)) + mask.shape).transposed(_swapped(rank, rank - 2))
         if all(load.strides[-1] == 0 for load in mask.loads):
             mask_view = lowering.view(mask.sliced(rank - 1, 0, 1))
         else:
-            mask_view = lowering.stored(mask, range(rank), slack=tile.width)
+            mask_view = lowering.stored(mask.broadcast((*mask.shape[:-1], count)), range(rank), slack=tile.width)
         mask_view = mask_view.broadcast((*batch, key_view.shape[-2], count))
-    lowering.emit(
-        BlockedAttention(
-            Store.plain(stored),
-            query_view,
-            key_view,
-            value_view,
-            mask_view,
-            op.scale,
-            isinstance(op, MaskedAttention),
-            tile,
-        )
+    operands = (
+        Store.plain(result),
+        query_view,
+        key_view,
+        value_view,
+        mask_view,
+        op.scale,
+        isinstance(op, MaskedAttention),
     )
+    # Where the keys are not the queries' own tokens, an open count of queries is often 1.
+    is_single = if_zero(count - 1, 1, 0) if count == 1 or count != key_view.shape[-2] else 0
+    if is_single != 1:
+        lowering.emit(BlockedAttention(*operands, tile, 1 - is_single))
+    if is_single != 0:
+        lowering.emit(_grouped(DecodeAttention(*operands, is_single)))
     return Formula.of(result).cast(value.dtype)
+
+
+def _swapped(rank: int, axis: int) -> tuple[int, ...]:
+    """The order of axes in which `axis` and the next have changed places."""
+    return *range(axis), axis + 1, axis, *range(axis + 2, rank)
+
+
+def _grouped(kernel: DecodeAttention) -> DecodeAttention:
+    """From the views of a `BlockedAttention` to those of its first query. Heads that share their keys go together."""
+    rank, keys, values = len(kernel.queries.shape), kernel.keys, kernel.values
+    masks = [] if kernel.mask is None else [kernel.mask.transposed(_swapped(rank, rank - 2))]
+    views = [view.narrowed(rank - 2, 0, 1) for view in (kernel.store.view, kernel.queries, *masks)]
+    if rank > 2 and isinstance(heads := keys.shape[-3], int) and keys.strides[-3] == values.strides[-3] == 0:
+        together = max(count for count in range(1, MOST_QUERIES + 1) if heads % count == 0)
+        views = [view.split(rank - 3, heads // together, together) for view in views]
+        views = [View(x.address, x.shape[:-2] + x.shape[-1:], x.strides[:-2] + x.strides[-1:]) for x in views]
+        keys, values = (view.narrowed(rank - 3, 0, heads // together) for view in (keys, values))
+    result, queries, *masks = views
+    mask = masks[0] if masks else None
+    return replace(kernel, store=Store.plain(result), queries=queries, keys=keys, values=values, mask=mask)

@@ -17,7 +17,7 @@ from ferrule.backends.cpu.packing import pad_axis
 from ferrule.backends.cpu.rules.matmul import CACHE_BYTES, emit_gemm, gemm_tile, snug_tile
 from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
 from ferrule.ir import Array, Node, Output, Shape
-from ferrule.ir.sizes import example, fixed, product
+from ferrule.ir.sizes import fixed, hint, product
 from ferrule.ir.types import FLOAT32, register_type
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
@@ -66,7 +66,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     op, value = underlying_op(node.op), node.output()
     assert isinstance(op, ops.Conv)
     outputs, depth, *window = map(fixed, node.sources[-1].shape)
-    if depth == 0:
+    if 0 in (outputs, depth, *window):
         return Formula.filled(value.shape, 0, value.dtype)
     if depth == 1 and op.groups > 1 and outputs <= FEW_FILTERS * op.groups:
         dtype = register_type(value.dtype)
@@ -125,7 +125,7 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
         slides = []
     left = View(source.address, (groups, *result.shape[:-1], depth), (depth * (groups > 1), *strides, 1))
     by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))
-    emit_gemm(lowering, by_group, left, right, tile, slides, operands.padding)
+    emit_gemm(lowering, by_group, left, right, tile, slides, operands.padding, are_pixels=True)
 
 
 def suits_winograd(value: Output) -> bool:
@@ -134,9 +134,9 @@ def suits_winograd(value: Output) -> bool:
         return False
     if (weights[2:], op.strides, op.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
         return False
-    batch, _, height, width = map(example, value.shape)
+    batch, _, height, width = map(hint, value.shape)
     # The transformed weights are four times as large, which a small image cannot pay for.
-    return min(map(example, weights[:2])) >= 16 and batch * height * width >= 100 and min(height, width) >= 6
+    return min(map(hint, weights[:2])) >= 16 and batch * height * width >= 100 and min(height, width) >= 6
 
 
 def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: Array, result: View) -> None:
@@ -149,8 +149,7 @@ def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: 
         for before, extent, step in zip(op.before, source.shape[1:], source.strides[1:], strict=False)
     )
     block = min(max(CACHE_BYTES // (winograd.POINTS * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)
-    patches = example(result.shape[0]) * math.prod(-(-example(size) // winograd.RESULTS) for size in result.shape[1:3])
-    tile = tile.fetching(min(block, -(-patches // tile.rows)))
+    tile = tile.fetching()
     zeros = constant_view(np.zeros(depth, FLOAT32)).address
     direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 3, 1, 0).reshape(-1, outputs), "direct")
     gains = constant_view(winograd.channel_gains(weights)).address

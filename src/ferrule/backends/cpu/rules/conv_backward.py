@@ -9,7 +9,7 @@ from ferrule.backends.cpu.kernels.conv.backward_weights import BLOCK_TILES, Conv
 from ferrule.backends.cpu.kernels.conv.pool_backward import PoolArgmax, PoolBackward
 from ferrule.backends.cpu.rules.matmul import snug_tile
 from ferrule.ir import Node, Output, Shape
-from ferrule.ir.sizes import ceil_divide, example, fixed, product
+from ferrule.ir.sizes import ceil_divide, fixed, hint, product
 from ferrule.ir.types import register_type
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering
@@ -80,9 +80,9 @@ def _as_gemm(lowering: Lowering, corner: View, moves: Shape, gradient: Formula) 
     columns, rank = fixed(gradient.shape[-1]), len(corner.shape)
     tile = snug_tile(lowering, corner.dtype, columns)
     tile = replace(tile, row_step=fixed(moves[-1]))
-    blocks = ceil_divide(example(product(corner.shape[1:])), tile.rows * BLOCK_TILES)
-    units = example(corner.shape[0]) * blocks * ceil_divide(columns, tile.width)
-    pixels = example(product(gradient.shape[1:-1]))
+    blocks = ceil_divide(hint(product(corner.shape[1:])), tile.rows * BLOCK_TILES)
+    units = hint(corner.shape[0]) * blocks * ceil_divide(columns, tile.width)
+    pixels = hint(product(gradient.shape[1:-1]))
     parts = max(min(math.ceil(ENOUGH_UNITS / units), pixels // LEAST_PIXELS_IN_A_PART), 1)
     # With inputs ahead of taps, the weights' own layout is one plain transpose away.
     result = temporary(corner.dtype, (parts, *corner.shape, columns), (0, 1, rank, *range(2, rank), rank + 1))

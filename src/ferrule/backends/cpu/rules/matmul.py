@@ -12,12 +12,12 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.backends.cpu.kernels.gemm import amx
-from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, Blocking, Gemm
+from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, UNITS_A_THREAD, USUAL_THREADS, Blocking, Gemm
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
 from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
 from ferrule.ir import Array, DType, Node, Output, Shape, Size
-from ferrule.ir.sizes import ceil_divide, example, fixed, product
+from ferrule.ir.sizes import ceil_divide, fixed, hint, product
 from ferrule.ir.types import FLOAT32, register_type
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
@@ -43,19 +43,21 @@ ROWS_TO_PACK_FOR = 64
 # A part of the depth has this many steps for each row, so that partial results are small beside the matrix.
 DEPTH_FOR_A_ROW = 6
 MAX_PARTS = 16
+# Processors with a matrix unit have many cores.
+AMX_THREADS = 8
 
 
-def choose_blocking(left: View, right: View, tile: MicroTile, slides: Sequence[WindowAxis], threads: int) -> Blocking:
+def choose_blocking(left: View, right: View, tile: MicroTile, slides: Sequence[WindowAxis]) -> Blocking:
     batch_rank, arithmetic = len(right.shape) - 3, tile.arithmetic
-    batch, rows = (max(example(product(part)), 1) for part in (left.shape[:batch_rank], left.shape[batch_rank:-1]))
+    batch, rows = (max(hint(product(part)), 1) for part in (left.shape[:batch_rank], left.shape[batch_rank:-1]))
     if not isinstance(product(left.shape[batch_rank:-1]), int):
         rows = max(rows, TYPICAL_ROWS)  # The example may be far shorter than what comes later.
-    panels, taps = max(example(right.shape[-3]), 1), math.prod(slide.taps for slide in slides)
-    steps = max(example(right.shape[-2]) // taps, 1)
+    panels, taps = max(hint(right.shape[-3]), 1), math.prod(slide.taps for slide in slides)
+    steps = max(hint(right.shape[-2]) // taps, 1)
     step_bytes = tile.width * arithmetic.group * arithmetic.rows.itemsize
     panel_bytes = taps * steps * step_bytes
-    row_bytes = max(example(left.shape[-1]), 1) * left.dtype.itemsize * math.prod(s.stride for s in slides)
-    tiles, enough = math.ceil(rows / tile.rows), math.ceil(8 * threads / batch)
+    row_bytes = max(hint(left.shape[-1]), 1) * left.dtype.itemsize * math.prod(s.stride for s in slides)
+    tiles, enough = math.ceil(rows / tile.rows), math.ceil(UNITS_A_THREAD * USUAL_THREADS / batch)
 
     keeps_panels = arithmetic.is_narrowed or panels * panel_bytes > max(CACHE_BYTES, rows * row_bytes // 2)
     chunk = min(max(CACHE_BYTES // 4 // panel_bytes, 1), panels, 256 // tile.width or 1)
@@ -101,22 +103,26 @@ def emit_gemm(
     tile: MicroTile,
     slides: Sequence[WindowAxis] = (),
     padding: int = 0,
+    are_pixels: bool = False,
 ) -> None:
     outside = None
     if any(slide.extent is not None for slide in slides):
         outside = constant_view(np.full(fixed(left.shape[-1]), padding, left.dtype)).address
-    rows = example(product(left.shape[len(right.shape) - 3 : -1]))
-    tiles, threads = max(math.ceil(rows / tile.rows), 1), lowering.device.threads
+    rows = hint(product(left.shape[len(right.shape) - 3 : -1]))
+    tiles = max(math.ceil(rows / tile.rows), 1)
     if tile.is_amx:
         kind: type[Gemm] = amx.AmxGemm
-        blocking = _amx_blocking(tiles, right, threads)
+        blocking = _amx_blocking(tiles, right, AMX_THREADS)
         tile = replace(tile, fetches=min(math.ceil(amx.SIDE / min(blocking.block, tiles)), 16))
     else:
-        kind, blocking = Gemm, choose_blocking(left, right, tile, slides, threads)
+        kind, blocking = Gemm, choose_blocking(left, right, tile, slides)
         if tile.panel_step is not None:
-            tile = tile.fetching(tiles if blocking.keeps_panels else min(tiles, blocking.block))
+            tile = tile.fetching()
         elif blocking.keeps_panels:  # Nothing is fetched ahead, so every row should meet a panel while it is near.
             blocking = replace(blocking, block=max(blocking.block, min(tiles, 16)))
+        # Pixels are many, or one for each image. Tokens come in any number.
+        heights = (1, 2, 4) if not are_pixels else () if rows >= TYPICAL_ROWS else (1, 3) if rows > tile.rows else (1,)
+        blocking = replace(blocking, short_heights=heights)
     lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
 
 
@@ -149,8 +155,8 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
     """A right side that is not constant would be packed on every run, which only many rows can pay for."""
     *_, depth, columns = right.shape
     tile, view = snug_tile(lowering, left.dtype, columns), right.as_view()
-    has_few_rows = example(rows) <= ROWS_TO_PACK_FOR
-    is_large = len(right.shape) == 2 and example(depth * columns) * left.dtype.itemsize >= CACHE_BYTES // 2
+    has_few_rows = hint(rows) <= ROWS_TO_PACK_FOR
+    is_large = len(right.shape) == 2 and hint(depth * columns) * left.dtype.itemsize >= CACHE_BYTES // 2
     if view is not None and view.strides[-1] == 1 and isinstance(columns, int) and columns >= tile.lanes:
         if has_few_rows and is_large and isinstance(depth, int):
             return lowering.reshaped(_multiply_in_parts(lowering, lowering.reshaped(left, (rows, depth)), view), shape)
@@ -158,7 +164,7 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
             return _multiply(lowering, left, _as_panels(view, tile), tile, temporary(left.dtype, shape))
         if has_few_rows and columns % tile.lanes == 0:
             return _multiply_unpacked(lowering, left, view, temporary(left.dtype, shape))
-    if view is not None and view.strides[0] == 1 and is_large and has_few_rows and example(rows) >= tile.lanes // 2:
+    if view is not None and view.strides[0] == 1 and is_large and has_few_rows and hint(rows) >= tile.lanes // 2:
         # The transposed GEMM reads a transposed matrix as rows, and packs the small side instead.
         tile, result = snug_tile(lowering, left.dtype, rows), temporary(left.dtype, (columns, rows))
         panels = packed_each_run(lowering, lowering.reshaped(left, (rows, depth)).transposed((1, 0)), tile)
@@ -171,7 +177,7 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
 def _multiply_in_parts(lowering: Lowering, left: Formula, right: View) -> Formula:
     """Split-K: threads share out the depth, so that each reads one stretch of a large matrix, and reads it once."""
     rows, (depth, columns) = left.shape[0], map(fixed, right.shape)
-    most = min(depth // (DEPTH_FOR_A_ROW * max(example(rows), ROWS_TO_HIDE_MEMORY)), MAX_PARTS)
+    most = min(depth // (DEPTH_FOR_A_ROW * max(hint(rows), ROWS_TO_HIDE_MEMORY)), MAX_PARTS)
     parts = max((count for count in range(2, most + 1) if depth % count == 0), default=1)
     left = Formula.of(lowering.view(left, contiguous=-1)).split(1, parts, depth // parts).transposed((1, 0, 2))
     sums = _multiply_unpacked(
@@ -226,7 +232,7 @@ def _stored_array(value: Output) -> Array:
 
 
 def gemm_tile(lowering: Lowering, arithmetic: GemmTypes, rows: Size, columns: Size) -> MicroTile:
-    is_large = min(example(rows), example(columns)) >= amx.LINES
+    is_large = min(hint(rows), hint(columns)) >= amx.LINES
     if lowering.device.has_amx and arithmetic in (BYTE_QUADS, BFLOAT_PAIRS) and is_large:
         return amx.amx_tile(arithmetic)
     tile = choose_tile(lowering.device.target, arithmetic, columns)
@@ -240,7 +246,7 @@ def _transposed_in_place(left: Formula, tile: MicroTile, columns: Size) -> View 
     view = left.as_view()
     if view is None or tile.arithmetic != GemmTypes.plain(view.dtype) or view.strides[-2] != 1:
         return None
-    is_cheap = example(columns) <= 4 * tile.width or example(view.shape[-1]) <= ROWS_TO_PACK_FOR
+    is_cheap = hint(columns) <= 4 * tile.width or hint(view.shape[-1]) <= ROWS_TO_PACK_FOR
     return view if is_cheap and isinstance(view.strides[-1], int) and view.strides[-1] > 1 else None
 
 

@@ -18,7 +18,7 @@ from ferrule.backends.cpu.kernels.gemm.types import (
     short_arithmetic,
 )
 from ferrule.ir import Array, DType, Node, Size
-from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.sizes import ceil_divide, hint
 from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, SHORT_FLOATS, register_type
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
@@ -58,7 +58,7 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
     left, *zeros, right = (lowering.formulas[source] for source in node.sources)
     weights, device = lowering.constant_array(right), lowering.device
     dtype = register_type(node.output().dtype)
-    few_rows = weights is not None and example(rows) <= FEW_ROWS
+    few_rows = weights is not None and hint(rows) <= FEW_ROWS
     run = right.shape[-2 if isinstance(underlying_op(node.op), MatMul) else 1]
     if isinstance(node.op, IntegerGemm):
         zero = zeros[0] if not zeros[0].computes else Formula.of(lowering.stored(zeros[0]))

@@ -6,7 +6,7 @@ from ferrule import ops
 from ferrule.backends.cpu.kernels.scatter import ScatterKernel
 from ferrule.backends.cpu.kernels.segments import BuildSegments, SegmentReduce
 from ferrule.ir import Node
-from ferrule.ir.sizes import example, product
+from ferrule.ir.sizes import hint, product
 from ferrule.ir.types import INT64, is_float, register_type
 from ferrule.lower.formula import Formula, counting
 from ferrule.lower.lowering import Lowering
@@ -24,7 +24,7 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
     scatter = ScatterOperands.of(lowering, node)
     original, indices, shape = scatter.original, scatter.indices, scatter.shape
     merges_rows = len(indices) == 1 and op.combine != "replace" and is_float(original.dtype) and 0 not in shape
-    if merges_rows and example(product(scatter.slices)) >= LEAST_GROUPED_WIDTH:
+    if merges_rows and hint(product(scatter.slices)) >= LEAST_GROUPED_WIDTH:
         return _scatter_by_groups(lowering, node, op.combine, original, scatter.updates.broadcast(shape), indices[0])
     result = scatter.copy_original(lowering)
     if 0 not in shape:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from functools import cache
 
-from ferrule.backends.device import compiling
 from ferrule.backends.gpu.cuda.card import Card, list_cards
 from ferrule.backends.gpu.cuda.driver import CudaDriver
 from ferrule.backends.gpu.cuda.ptx import LEAST_CAPABILITY
@@ -14,9 +14,10 @@ from ferrule.backends.gpu.cuda.tensor_cores.known_results import verify
 from ferrule.backends.gpu.cuda.tensor_cores.rules import RULES
 from ferrule.backends.gpu.device import Gpu
 from ferrule.backends.gpu.executable import GpuExecutable
-from ferrule.backends.gpu.table import LaunchTable
 from ferrule.errors import UnsupportedError
+from ferrule.forking import no_fork
 from ferrule.ir.types import BFLOAT16, FLOAT16
+from ferrule.runtime.artifact import Artifact
 
 
 class Unverified(Gpu):
@@ -30,13 +31,16 @@ class Unverified(Gpu):
 
 
 class Cuda(Unverified):
-    def executable(self, table: LaunchTable) -> GpuExecutable:
-        """A plan from the cache passes here too."""
+    def load(self, artifact: Artifact) -> GpuExecutable:
+        """An artifact from the cache passes here too."""
         for dtype, operands in ((FLOAT16, ".f32.f16.f16.f32"), (BFLOAT16, ".f32.bf16.bf16.f32")):
-            if dtype not in self.driver.verified and any(operands in entry.code.text for entry in table.entries()):
+            if dtype not in self.driver.verified and any(operands in text for text, _ in artifact.sources):
                 verify(Unverified(self.driver, half=False), dtype)
                 self.driver.verified.add(dtype)
-        return super().executable(table)
+        return super().load(artifact)
+
+
+_opening = threading.Lock()
 
 
 @cache
@@ -46,7 +50,7 @@ def _driver(card: Card) -> CudaDriver:
 
 def open_driver(device: str) -> CudaDriver:
     """For "cuda" or "cuda:N". A process has one for each card, so that all its programs share a stream."""
-    with compiling():
+    with no_fork(), _opening:
         cards, number = list_cards(), device.partition(":")[2] or "0"
         if not number.isdecimal() or int(number) >= len(cards):
             choices = ", ".join(f"cuda:{card.number} ({card.name})" for card in cards)

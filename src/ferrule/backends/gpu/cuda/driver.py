@@ -12,7 +12,6 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.device import compiling
 from ferrule.backends.gpu.arrays import GpuArray
 from ferrule.backends.gpu.cuda import bindings, dlpack, ptx
 from ferrule.backends.gpu.cuda.card import Card, Context, attribute
@@ -23,6 +22,7 @@ from ferrule.backends.gpu.driver import Code, Command, Rows
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.cache import digest
 from ferrule.errors import FeedError, RunError, UnsupportedError
+from ferrule.forking import no_fork
 from ferrule.ir import Array, DType
 
 
@@ -99,7 +99,7 @@ class CudaDriver:
             return
         # The driver's own copy of rows is allowed to refuse any pitch that it did not choose.
         unit = math.gcd(8, row_bytes, target.offset, target.pitch, source.offset, source.pitch)
-        with compiling():
+        with no_fork():
             (function,) = self.load([_row_copy(self.target, unit)])
         width, count = row_bytes // unit, rows * row_bytes // unit
         arguments = (0, target.offset), (1, source.offset), target.pitch // unit, source.pitch // unit, width, count

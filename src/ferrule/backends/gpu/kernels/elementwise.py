@@ -9,7 +9,7 @@ from __future__ import annotations
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.codegen.formulas import EpilogueWriter
 from ferrule.codegen.loops import CHUNK, in_memory_order
-from ferrule.ir.sizes import ceil_divide, example, product
+from ferrule.ir.sizes import ceil_divide, hint, product
 from ferrule.ir.types import SHORT_FLOATS
 from ferrule.lower.steps import Pointwise
 
@@ -28,7 +28,7 @@ def emit_pointwise(kernel: Pointwise, emitter: GpuEmitter) -> None:
             emitter.write(store, position)
         return
     span = min(width, CHUNK) if isinstance(width, int) else CHUNK
-    rows, height = product(outer), max(CHUNK // min(span, max(example(width), 1)), 1)
+    rows, height = product(outer), max(CHUNK // min(span, max(hint(width), 1)), 1)
     with (
         emitter.each_unit((ceil_divide(rows, height), ceil_divide(width, span))) as (block, piece),
         builder.loop(block * height, builder.least(block * height + height, emitter.size(rows))) as row,

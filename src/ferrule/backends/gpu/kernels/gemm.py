@@ -21,7 +21,7 @@ from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.backends.gpu.kernels.depthwise import reach
 from ferrule.codegen.formulas import EpilogueWriter
 from ferrule.ir import DType, Shape, Size
-from ferrule.ir.sizes import ceil_divide, example, product
+from ferrule.ir.sizes import ceil_divide, hint, product
 from ferrule.llvm.builder import Index, Pointer, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View
@@ -185,7 +185,7 @@ def emit_register_gemm(kernel: RegisterGemm, emitter: GpuEmitter) -> None:
     lanes = min(emitter.target.lanes(dtype.itemsize), tile.columns)
     blocks, panels = ceil_divide(rows, tile.rows), right.shape[-3]
     # Work-items run in order, so the side that the inner axis walks is read again and again. Let it be the smaller.
-    panels_outside = example(kernel.terms * shape[-1]) > example(rows * depth)
+    panels_outside = hint(kernel.terms * shape[-1]) > hint(rows * depth)
     grid = (*shape[: kernel.batch], *((panels, blocks) if panels_outside else (blocks, panels)))
     results = builder.private_array(dtype, tile.rows * tile.columns)
     with emitter.each_unit(grid) as (*batch, outer, inner):

@@ -19,7 +19,7 @@ from ferrule.codegen import reduce, scalar
 from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator
 from ferrule.codegen.loops import regroup
 from ferrule.ir import DType, Shape, Size
-from ferrule.ir.sizes import example, product
+from ferrule.ir.sizes import hint, product
 from ferrule.llvm import maths
 from ferrule.llvm.builder import Index, Value
 from ferrule.lower.formula import ErrorSite, Formula
@@ -74,8 +74,8 @@ def _row_reducers(
 ) -> Iterator[tuple[list[Any], RowReducer]]:
     # A work-item that meets a bad index stops, and the others would wait for it at a barrier.
     may_stop = any(isinstance(leaf, ErrorSite) for leaf in leaves(source))
-    if share and not may_stop and example(count) >= LEAST_SHARED:
-        size = min(emitter.builder.group, 1 << (example(count) // 2).bit_length())
+    if share and not may_stop and hint(count) >= LEAST_SHARED:
+        size = min(emitter.builder.group, 1 << (hint(count) // 2).bit_length())
         yield emitter.each_group(rows, size), RowReducer(emitter, size, emitter.builder.local_id(), emitter.size(count))
     else:
         with emitter.each_unit(rows) as position:
@@ -92,7 +92,7 @@ def emit_reduction(kernel: Reduction, emitter: GpuEmitter) -> None:
     source = source.with_strides(
         (*kept, *reduced), (load.strides[:rank] + more for load, more in zip(loads, merged, strict=True))
     )
-    share = kernel.reduced_innermost or example(product(kept)) < MANY_RESULTS
+    share = kernel.reduced_innermost or hint(product(kept)) < MANY_RESULTS
     with _row_reducers(emitter, kept, product(reduced), source, share) as (position, reducer):
 
         def term(index: Any) -> Value:

@@ -13,6 +13,7 @@ from ferrule.ops.builders.arguments import Ints, as_real, one_of, widen, within
 from ferrule.ops.checks import normalize_axis
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import along_axis, positions
+from ferrule.ops.reduction import winner
 
 
 @onnx_op("LeakyRelu")
@@ -84,9 +85,7 @@ def gelu(x: Output, *, approximate: str = "none") -> Output:
 
 def _hardmax(x: Output, axis: int) -> Output:
     axis = normalize_axis(axis, x.rank)
-    if x.shape[axis] == 0:
-        return x
-    return ops.cast(ops.equal(positions(x.shape, axis), ops.arg_max(x, axis, keep=True)), x.dtype)
+    return ops.cast(ops.equal(positions(x.shape, axis), winner("maximum", x, axis, keep=True, last=False)), x.dtype)
 
 
 def _register_softmax(name: str, function: Callable[[Output, int], Output]) -> None:

@@ -14,7 +14,7 @@ from ferrule.formats.onnx.importer import Body
 from ferrule.formats.onnx.records import Declared
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, OpaqueType, Output, Size, TensorType, Undecided
-from ferrule.ir.sizes import example
+from ferrule.ir.sizes import hint
 from ferrule.ir.types import BOOL, INT64
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.host_ops import on_host
@@ -153,7 +153,7 @@ def _part_sizes(total: Size, parts: Output | None) -> Sequence[Size] | None:
     sizes = [1] if parts is None else known_sizes(parts)
     if parts is not None and parts.rank:
         return sizes
-    example(total), example(sizes[0])  # These may still turn into numbers when the model is compiled.
+    hint(total), hint(sizes[0])  # These may still turn into numbers when the model is compiled.
     if isinstance(total, int) and isinstance(sizes[0], int) and total <= MAX_ITEMS_IN_GRAPH * max(sizes[0], 1):
         return _chunks(total, sizes[0])
     return None

@@ -9,6 +9,7 @@ from ferrule.formats.onnx.importer import Body
 from ferrule.formats.onnx.records import Declared
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import DType, Graph, Node, OpaqueType, Output, Parameter, Size, TensorType
+from ferrule.ir.conditions import equal_sizes, insist
 from ferrule.ir.sizes import same
 from ferrule.ir.types import BOOL, INT64, highest, renew_symbols
 from ferrule.ops.checks import normalize_axis, require
@@ -137,7 +138,14 @@ def _scan_step(
 def _common_length(stacks: Sequence[Output], axis: int) -> Size:
     length = stacks[0].shape[axis]
     for stack in stacks:
-        require(same(stack.shape[axis], length), f"its inputs {stacks[0].type} and {stack.type} differ in length")
+        insist(
+            equal_sizes(stack.shape[axis], length),
+            "its inputs ",
+            stacks[0].type,
+            " and ",
+            stack.type,
+            " differ in length",
+        )
     return length
 
 

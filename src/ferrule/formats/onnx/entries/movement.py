@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from ferrule import ops
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import exact_quotient, if_zero, larger, product, same
+from ferrule.ir.conditions import assumed, at_least, equal_sizes, negation
+from ferrule.ir.sizes import Expression, as_symbol, exact_quotient, if_zero, larger, product
 from ferrule.ops.builders.arguments import Ints
 from ferrule.ops.builders.movement import depth_to_space, space_to_depth, squeeze_by_attribute, tile
-from ferrule.ops.checks import broadcast_shapes, require, require_natural, show
+from ferrule.ops.checks import broadcast_shapes, require, require_natural
 from ferrule.ops.known import known_ints, known_sizes
 from ferrule.ops.movement import with_size
 
@@ -26,13 +27,27 @@ def _remaining_size(x: Output, others: Sequence[Size]) -> Size:
     return if_zero(taken, filled_total, total) // filled_taken
 
 
+def _is_natural(size: Size) -> bool:
+    """One that is computed from other sizes hardly ever comes to -1. One that is read from a tensor well may."""
+    if isinstance(size, Expression) and (symbol := as_symbol(size)) is not None:
+        return not symbol.signed
+    return assumed(at_least(size), "the size ", size, " is negative")
+
+
 def _reshape(x: Output, wanted: Sequence[Size], allow_zero: bool) -> Output:
     sizes = tuple(wanted)
     if not allow_zero:
-        require(0 not in sizes[x.rank :], f"a 0 in {show(sizes)} copies an axis that {x.type} does not have")
+        for size in sizes[x.rank :]:
+            require(negation(equal_sizes(size, 0)), "a 0 in ", sizes, " copies an axis that ", x.type, " does not have")
         sizes = (*(if_zero(new, old, new) for new, old in zip(sizes, x.shape, strict=False)), *sizes[x.rank :])
     if -1 not in sizes and product(sizes) != product(x.shape):
-        sizes = tuple(-1 if same(asked, -1) else size for asked, size in zip(wanted, sizes, strict=True))
+        doubtful = [axis for axis, size in enumerate(wanted) if isinstance(size, Expression) and not _is_natural(size)]
+        count = sum(if_zero(wanted[axis] + 1, 1, 0) for axis in doubtful)
+        require(at_least(1, count), "the shape ", tuple(wanted), " has more than one -1")
+        given = sizes
+        for axis in doubtful:
+            rest = _remaining_size(x, (*given[:axis], *given[axis + 1 :]))
+            sizes = with_size(sizes, axis, if_zero(wanted[axis] + 1, rest, given[axis]))
     if sizes.count(-1) == 1:
         others = [size for size in sizes if size != -1]
         require_natural(others, "the result")

@@ -11,6 +11,7 @@ import numpy as np
 from ferrule import ops
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size, Undecided
+from ferrule.ir.conditions import assumed, equal_sizes
 from ferrule.ir.sizes import ceil_divide, larger, same
 from ferrule.ir.types import FLOAT32, FLOAT64, INT64, highest, is_float, lowest, open_type
 from ferrule.ops.builders.arguments import Ints, as_real, counted, distinct_axes, one_of, shaped
@@ -18,7 +19,7 @@ from ferrule.ops.builders.coordinates import cubic_weight, inside, neighbors
 from ferrule.ops.checks import require, require_natural
 from ferrule.ops.dynamic import when_known
 from ferrule.ops.elementwise import as_value, relaxed_cast
-from ferrule.ops.known import constant_scalar, known, known_ints, known_sizes, settle
+from ferrule.ops.known import constant_scalar, known, known_sizes, settle
 from ferrule.ops.movement import along_axis
 from ferrule.ops.sources import size_tensor
 
@@ -170,8 +171,18 @@ class Resampling:
 def _resize_as_planned(
     resampling: Resampling, axes: Ints, x: Output, scales: Output, plan: Output, *regions: Output
 ) -> list[Output]:
-    """`plan` holds the new sizes, then 1 for each axis whose scale is 1 and 0 for the others."""
-    sizes, kept = known_sizes(plan[: len(axes)]), known_ints(plan[len(axes) :])
+    """`plan` holds the new sizes, then 1 for each axis whose scale is 1 and 0 for the others.
+
+    An axis with that scale is left alone, which is not the same as resampling it if some element is not finite.
+    """
+    flags = known_sizes(plan[len(axes) :])
+    sizes, is_spatial = known_sizes(plan[: len(axes)]), [axis >= x.rank - 2 for axis in axes]
+    kept = [
+        not assumed(equal_sizes(flag, 0), "a scale is 1") and same(flag, 1)
+        if spatial
+        else assumed(equal_sizes(flag, 1), "it scales a leading axis") or same(flag, 1)
+        for flag, spatial in zip(flags, is_spatial, strict=True)
+    ]
     stretches = [
         Stretch(axis, x.shape[axis], sizes[index], scales[index])
         for index, axis in enumerate(axes)
@@ -211,6 +222,13 @@ def _resize_by_scales(
     plan = ops.concat([ops.where(ops.greater(scales, 0), sizes, -1), ops.cast(ops.equal(scales, 1), INT64)])
     expand = functools.partial(_resize_as_planned, resampling, axes)
     return when_known("Resize", expand, [x, scales, plan, *regions], [open_type(x.dtype, x.rank)], [2])[0]
+
+
+def _is_kept(x: Output, axis: int, size: Size) -> bool:
+    """The batch and the channels hardly ever change, so it is worth an assumption to leave them alone."""
+    if axis >= x.rank - 2:
+        return size == x.shape[axis]
+    return assumed(equal_sizes(size, x.shape[axis]), f"it resizes axis {axis}")
 
 
 def _is_given(value: Output | None) -> bool:
@@ -259,8 +277,7 @@ def resize(
     stretches = [
         Stretch(axis, x.shape[axis], size)
         for axis, size in zip(chosen, counted("sizes", known_sizes(sizes), len(chosen)), strict=True)
-        # The batch and the channels hardly ever change, so it is worth a guard to leave them alone.
-        if regions or not (same(size, x.shape[axis]) if axis < x.rank - 2 else size == x.shape[axis])
+        if regions or not _is_kept(x, axis, size)
     ]
     return resampling.apply(x, stretches, *regions)
 

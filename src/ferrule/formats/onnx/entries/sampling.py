@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from ferrule import ops
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import may_be_same, product
+from ferrule.ir.conditions import equal_sizes
+from ferrule.ir.sizes import product
 from ferrule.ir.types import INT64
 from ferrule.ops.builders.arguments import Ints, as_real, counted, one_of, require_rank, shaped, widen
 from ferrule.ops.builders.convolution import add_bias, explicit_geometry, kernel_window, window_geometry
@@ -86,7 +87,7 @@ def affine_grid(theta: Output, size: Output, *, align_corners: int = 0) -> Outpu
 
 def _share(total: Size, parts: Size, what: str) -> Size:
     require(not isinstance(parts, int) or parts > 0, f"{what} cannot be shared among {parts} parts")
-    require(may_be_same(total % parts, 0), f"{what} cannot be shared equally among {parts} parts")
+    require(equal_sizes(total % parts, 0), f"{what} cannot be shared equally among {parts} parts")
     return total // parts
 
 

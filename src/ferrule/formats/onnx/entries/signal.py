@@ -12,7 +12,8 @@ from ferrule.formats.onnx.element_types import dtype_of
 from ferrule.formats.onnx.entries.common.operands import resized, single_size
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
-from ferrule.ir.sizes import describe, fixed, may_be_natural, product
+from ferrule.ir.conditions import all_of, at_least
+from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import FLOAT64
 from ferrule.ops.builders.arguments import require_rank, shaped
 from ferrule.ops.checks import normalize_axis, require
@@ -34,7 +35,7 @@ def dft(x: Output, dft_length: Output | None = None, *, axis: int = 1, inverse: 
     length = 2 * (x.shape[axis] - 1) if to_real else x.shape[axis]
     if dft_length is not None:
         length = single_size(dft_length, "dft_length")
-    require(may_be_natural(length - 1), f"the length of a transform must be positive, not {describe(length)}")
+    require(at_least(length - 1), f"the length of a transform must be positive, not {length}")
     half = length // 2 + 1
     if to_real:  # The other half of the spectrum is the mirror image of the conjugate.
         bins = ops.iota(length)
@@ -69,10 +70,15 @@ def stft(
     step, total = single_size(frame_step, "frame_step"), signal.shape[1]
     length = total if window is None else product(window.shape)
     if frame_length is not None:
-        length = single_size(frame_length, "frame_length")
-    require(may_be_natural(step - 1), f"frame_step must be positive, not {describe(step)}")
-    fits = may_be_natural(length - 1) and may_be_natural(total - length)
-    require(fits, f"frames of {describe(length)} samples do not fit a signal of {describe(total)}")
+        length = fixed(single_size(frame_length, "frame_length"))  # So that the roots of unity are constants.
+    require(at_least(step - 1), f"frame_step must be positive, not {step}")
+    require(
+        all_of(at_least(length, 1), at_least(total, length)),
+        "frames of ",
+        length,
+        " samples do not fit a signal of ",
+        total,
+    )
     frames = ops.take(wide, ops.iota((total - length) // step + 1)[:, None] * step + ops.iota(length), 1)
     if window is not None:
         shaped(window, (length,), "the window")

@@ -8,7 +8,7 @@ from typing import Any
 from ferrule import ops
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import bounds, ceil_divide, larger, smaller
+from ferrule.ir.sizes import Expression, bounds, ceil_divide, if_zero, larger, smaller
 from ferrule.ir.types import STRING
 from ferrule.ops.builders.arguments import Ints, counted, distinct_axes, one_of, scalar, shaped
 from ferrule.ops.builders.coordinates import mirrored
@@ -27,6 +27,8 @@ def _slice(
         if step < 0 and bounds(start)[0] < -1:
             start = larger(start, -x.shape[axis])  # Unlike in Python, a start before the front means the front.
         # ONNX Runtime reads the largest integer as "to the end" in either direction.
+        for largest in (2**31 - 1, 2**63 - 1) if step < 0 and isinstance(end, Expression) else ():
+            end = if_zero(end - largest, -(2**62), end)
         x = slice_axis(x, axis, start, None if end in (2**31 - 1, 2**63 - 1) else end, step)
     return x
 

@@ -17,7 +17,8 @@ from ferrule.formats.samediff.entries.registry import (
 )
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import Output, Size
-from ferrule.ir.sizes import fixed, larger, may_be_natural, may_be_same, product, same
+from ferrule.ir.conditions import at_least, equal_sizes
+from ferrule.ir.sizes import fixed, larger, product, same
 from ferrule.ir.types import FLOAT32, INT32, is_float
 from ferrule.ops.builders import movement
 from ferrule.ops.builders.arguments import counted, require_rank, scalar
@@ -150,7 +151,7 @@ def split(arguments: Arguments, first: Output, second: Output | None = None) -> 
         axis = int_in(given)
     count, axis = arguments.integers[0], normalize_axis(axis, x.rank)
     require(0 < count <= MAX_SETTINGS, f"it cannot make {count} parts")
-    require(may_be_same(x.shape[axis] % count, 0), f"axis {axis} of {x.type} cannot be cut into {count} equal parts")
+    require(equal_sizes(x.shape[axis] % count, 0), f"axis {axis} of {x.type} cannot be cut into {count} equal parts")
     return ops.split(x, axis, [x.shape[axis] // count] * count)
 
 
@@ -202,7 +203,7 @@ def reverse(arguments: Arguments, x: Output, axes: Output | None = None) -> Outp
 
 def _mirrored(x: Output, axis: int, before: Size, after: Size, skipped: int) -> Output:
     size = x.shape[axis]
-    require(may_be_natural(size - skipped - larger(before, after)), f"axis {axis} is too short to mirror so far")
+    require(at_least(size - skipped - larger(before, after)), f"axis {axis} is too short to mirror so far")
     ends = [ops.narrow(x, axis, skipped, before), ops.narrow(x, axis, size - skipped - after, after)]
     low, high = (slice_axis(end, axis, None, None, -1) for end in ends)
     return ops.concat([low, x, high], axis)

@@ -12,6 +12,7 @@ from typing import TypeVar
 from ferrule.formats.samediff.arrays import DTYPES
 from ferrule.formats.samediff.records import Arguments
 from ferrule.ir import DType, Output, Size, TensorType
+from ferrule.ir.conditions import assumed, at_least
 from ferrule.ir.node import ancestors
 from ferrule.ir.sizes import fixed, product
 from ferrule.ops.checks import require
@@ -54,7 +55,8 @@ def sizes_in(value: Output) -> list[Size]:
     count = fixed(product(value.shape))
     require(count <= MAX_SETTINGS, f"{value.type} is too large to be a shape or a setting")
     require_cheap(value)
-    return known_sizes(value)
+    # A negative number may have a meaning of its own, such as "the rest".
+    return [size if assumed(at_least(size), "a setting is negative") else fixed(size) for size in known_sizes(value)]
 
 
 def ints_in(value: Output) -> list[int]:

@@ -20,7 +20,7 @@ from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, Micr
 from ferrule.codegen.formulas import EpilogueWriter, RowEvaluator
 from ferrule.codegen.loops import each_width
 from ferrule.ir import Shape, Size
-from ferrule.ir.sizes import ceil_divide, example, product
+from ferrule.ir.sizes import ceil_divide, hint, product
 from ferrule.ir.types import INT64
 from ferrule.lower.formula import Formula
 from ferrule.lower.steps import Kernel
@@ -55,10 +55,10 @@ def emit_conv_backward_weights(kernel: ConvBackwardWeights, emitter: CpuEmitter)
     builder, tile, corner, dtype = emitter.builder, kernel.tile, kernel.corner, kernel.corner.dtype
     parts, groups, *_, columns = kernel.store.view.shape
     row_shape, line_shape, length = corner.shape[1:], kernel.gradient.shape[1:-2], kernel.gradient.shape[-2]
-    rows, lines = example(product(row_shape)), product(line_shape)
+    rows, lines = hint(product(row_shape)), product(line_shape)
     split = RowSplit(emitter, rows, tile)
     blocks, most = ceil_divide(split.count, BLOCK_TILES), min(split.count, BLOCK_TILES) * tile.rows
-    together = max(PIECE_BYTES // (max(example(length), 1) * tile.width * dtype.itemsize), 1)
+    together = max(PIECE_BYTES // (max(hint(length), 1) * tile.width * dtype.itemsize), 1)
     tiles = MicroKernelTable(emitter, tile, split.heights, columns)
     starts, table = emitter.scratch(INT64, most), emitter.scratch(INT64, together * most)
     sums, panel = emitter.scratch(dtype, most * tile.width), emitter.scratch(dtype, together * length * tile.width)

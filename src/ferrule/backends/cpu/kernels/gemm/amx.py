@@ -195,9 +195,7 @@ def gives_right_answers(target: Target) -> bool:
             right.astype(arithmetic.panels),
         ]
         sums = np.zeros((SIDE, SIDE), arithmetic.sums)
-        jit.function(jit.address(jit.load(builder.text(), target)), 4)(
-            *(array.ctypes.data for array in (*arrays, sums))
-        )
+        jit.function(builder.text(), target, 4)(*(array.ctypes.data for array in (*arrays, sums)))
         if not np.array_equal(sums, np.einsum("rsg,scg->rc", left, right)):
             return False
     return True

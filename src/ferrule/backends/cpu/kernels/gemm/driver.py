@@ -21,12 +21,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from ferrule.backends.cpu.emitter import CpuEmitter
-from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, widening_function
+from ferrule.backends.cpu.kernels.gemm.microkernel import (
+    MicroKernelTable,
+    MicroTile,
+    PaddedSplit,
+    RowSplit,
+    widening_function,
+)
 from ferrule.codegen.formulas import EpilogueWriter, formula_cost
 from ferrule.codegen.loops import each_width, regroup
+from ferrule.codegen.slots import THREADS
 from ferrule.codegen.windows import tap_offset, window_pointer
 from ferrule.ir import Size
-from ferrule.ir.sizes import ceil_divide, product
+from ferrule.ir.sizes import Expression, ceil_divide, if_zero, larger, product, smaller
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.steps import Kernel
@@ -35,6 +42,8 @@ from ferrule.lower.windows import WindowAxis
 
 # With fewer rows than this, a GEMM takes as long as its weights take to arrive.
 ROWS_TO_HIDE_MEMORY = 16
+# Blocking is chosen for this many threads, each of which should get this many units.
+USUAL_THREADS, UNITS_A_THREAD = 2, 8
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,8 @@ class Blocking:
     # The most taps in a piece, and the most steps of one tap (None for all of them).
     taps: int
     steps: int | None
+    # If the rows are open: the heights below MR that a last tile has micro-kernels for.
+    short_heights: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -128,12 +139,15 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
     rows, taps, panels, columns = sides.rows, sides.taps, right.shape[-3], kernel.store.view.shape[-1]
     most, span, group = plan.block * tile.rows, plan.chunk * tile.width, tile.arithmetic.group
     blocks, chunks, depth = ceil_divide(rows, most), ceil_divide(panels, plan.chunk), kernel.left.shape[-1] // group
+    # More threads than the blocking was chosen for get more blocks, down to two tiles in each.
+    wanted = ceil_divide(UNITS_A_THREAD * THREADS, larger(product(sides.batch) * chunks, 1))
+    blocks = larger(blocks, smaller(if_zero(larger(THREADS - USUAL_THREADS, 0), 0, wanted), rows // (2 * tile.rows)))
     pieces = (ceil_divide(taps, plan.taps), ceil_divide(depth, plan.steps) if plan.steps else 1)
     is_whole = pieces == (1, 1)
 
     table = emitter.scratch(INT64, most * taps)
     results = emitter.scratch(tile.arithmetic.sums, (tile.rows if is_whole else most) * span)
-    split, listed = RowSplit(emitter, emitter.size(rows), tile), builder.variable(-1)
+    split, listed = _row_split(kernel, emitter, rows), builder.variable(-1)
     panel_tiles = _PanelTiles(emitter, tile, split, columns, plan.chunk, plan.taps * (plan.steps or depth))
     height = min(rows, most) if isinstance(rows, int) else most
     work = right.shape[-2] * (tile.arithmetic.block or 1) // 2 + formula_cost(kernel.store.epilogue)
@@ -146,7 +160,8 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
         with builder.when(listed.value.differs(key := item * emitter.size(blocks) + block)):
             listed.value = key
             with builder.loop(top, split.start(end)) as row:
-                sides.each_tap(position, row, lambda tap, address: (table + (tap * most + row - top)).store(address))
+                read = builder.least(row, emitter.size(rows) - 1) if isinstance(split, PaddedSplit) else row
+                sides.each_tap(position, read, lambda tap, address: (table + (tap * most + row - top)).store(address))
 
         even = isinstance(panels, int) and panels % plan.chunk == 0
         count = plan.chunk if even else builder.least(plan.chunk, emitter.size(panels) - first_panel)
@@ -188,6 +203,15 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
                         )
                 with builder.when(builder.value(piece).equals(last_piece)):
                     sides.finish(item, row, tall, sums, chunk, span)
+
+
+def _row_split(kernel: Gemm, emitter: CpuEmitter, rows: Size) -> RowSplit:
+    """Each height costs a micro-kernel to compile, so an open count of rows gets only those that it may well need."""
+    count, tile = emitter.size(rows), kernel.tile
+    factor = math.gcd(*(coefficient for _, coefficient in rows.terms)) if isinstance(rows, Expression) else 1
+    if isinstance(rows, int) or factor >= 4 * tile.rows:
+        return RowSplit(emitter, count, tile, factor)
+    return PaddedSplit(emitter, count, tile, kernel.blocking.short_heights)
 
 
 class _PanelTiles:

@@ -14,6 +14,7 @@ that a dot-product instruction takes together (`GemmTypes.group`).
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -24,7 +25,7 @@ from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.codegen.formulas import CACHE_LINE
 from ferrule.codegen.scalar import memory_type
 from ferrule.ir import Size
-from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.sizes import ceil_divide, hint
 from ferrule.ir.types import FLOAT32, INT64, UINT8
 from ferrule.llvm.builder import Builder, Index, Pointer, Value
 from ferrule.llvm.target import Target
@@ -32,6 +33,7 @@ from ferrule.llvm.target import Target
 UNROLL = 4
 # Independent sums that keep two multiply-add units busy through their latency.
 SUMS_IN_FLIGHT = 8
+MOST_FETCHES = 4
 # How far ahead, in bytes, a tile too short to hide memory's latency prefetches its panel.
 STREAM_DISTANCE = 2048
 
@@ -63,11 +65,11 @@ class MicroTile:
         """The tile that multiplies this one's panels once they are float32."""
         return replace(self, arithmetic=GemmTypes.plain(FLOAT32), row_step=1, panel_step=self.width)
 
-    def fetching(self, tiles: int) -> MicroTile:
-        """With enough prefetches that `tiles` such tiles together bring in one panel while they read another."""
+    def fetching(self) -> MicroTile:
+        """With enough prefetches to bring in one panel while it reads another. Tiles that share it slow their pace."""
         assert self.panel_step is not None
         lines = UNROLL * self.panel_step * self.arithmetic.panels.itemsize / CACHE_LINE
-        return replace(self, fetches=next(count for count in (1, 2, 4, 6) if count * tiles >= lines or count == 6))
+        return replace(self, fetches=min(math.ceil(lines), MOST_FETCHES))
 
 
 def _shapes(target: Target, arithmetic: GemmTypes) -> list[tuple[int, int]]:
@@ -89,7 +91,7 @@ def choose_tile(target: Target, arithmetic: GemmTypes, columns: Size, most_vecto
 
     def cycles(shape: tuple[int, int]) -> float:
         rows, vectors = shape
-        whole, rest = divmod(ceil_divide(example(columns), lanes), vectors)
+        whole, rest = divmod(ceil_divide(hint(columns), lanes), vectors)
         # A step is bound by its multiply-adds or by its loads.
         return sum(n * max(rows * v, rows + v + 1) for n, v in ((whole, vectors), (rest > 0, rest))) / rows
 
@@ -200,12 +202,16 @@ def widening_function(tile: MicroTile, target: Target) -> str:
 class RowSplit:
     """Rows cut into tiles of nearly equal height, so that no tile is left with one or two."""
 
-    def __init__(self, emitter: CpuEmitter, rows: Any, tile: MicroTile) -> None:
+    def __init__(self, emitter: CpuEmitter, rows: Any, tile: MicroTile, least: int = 1) -> None:
+        """An open count of rows is 0, or else `least` or more."""
         self.builder = emitter.builder
         self.count = (rows + (tile.rows - 1)) // tile.rows
         self.short, self.taller = rows // self.count, rows % self.count
-        fixed = isinstance(rows, int)
-        self.heights = {self.short, self.short + (self.taller > 0)} if fixed else set(range(1, tile.rows + 1))
+        if isinstance(rows, int):
+            self.heights = {self.short, self.short + (self.taller > 0)}
+        else:
+            shortest = min(count // ceil_divide(count, tile.rows) for count in range(least, least + tile.rows))
+            self.heights = set(range(shortest, tile.rows + 1))
 
     def start(self, number: Any) -> Any:
         return number * self.short + (0 if _is_zero(self.taller) else self.builder.least(number, self.taller))
@@ -215,6 +221,24 @@ class RowSplit:
             return self.short
         taller = number < self.taller
         return self.short + (taller.to(INT64) if isinstance(taller, Value) else int(taller))
+
+
+class PaddedSplit(RowSplit):
+    """Whole tiles, and a last one that a taller micro-kernel may compute. So few heights have to be compiled.
+
+    The caller lists valid pointers, and leaves room for results, up to the end of the last tile.
+    """
+
+    def __init__(self, emitter: CpuEmitter, rows: Any, tile: MicroTile, shorter: Iterable[int]) -> None:
+        self.builder, self.rows, self.tall = emitter.builder, rows, tile.rows
+        self.count = (rows + (tile.rows - 1)) // tile.rows
+        self.heights = {*(height for height in shorter if height < tile.rows), tile.rows}
+
+    def start(self, number: Any) -> Any:
+        return number * self.tall
+
+    def height(self, number: Any) -> Any:
+        return self.builder.least(self.rows - number * self.tall, self.tall)
 
 
 def _is_zero(index: Index) -> bool:
@@ -229,12 +253,11 @@ class MicroKernelTable:
         last = ceil_divide(columns % tile.width, tile.lanes) if isinstance(columns, int) else 0
         self.narrow_from = columns // tile.width if isinstance(columns, int) and last not in (0, tile.vectors) else None
         widths = [tile.vectors if self.narrow_from != 0 else 0, last if self.narrow_from is not None else 0]
-        shapes = [(rows, vectors) for vectors in widths for rows in range(1, tile.rows + 1)]
+        used = [min((each for each in heights if each >= rows), default=0) for rows in range(1, tile.rows + 1)]
+        shapes = [(rows, vectors) for vectors in widths for rows in used]
         self.table = emitter.functions(
             [
-                emit_microkernel(replace(tile, rows=r, vectors=v), tile.width, emitter.target)
-                if r in heights and v
-                else None
+                emit_microkernel(replace(tile, rows=r, vectors=v), tile.width, emitter.target) if r and v else None
                 for r, v in shapes
             ]
         )

@@ -16,7 +16,7 @@ from typing import Any
 from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.pointwise.layout_copy import MAX_SHUFFLES, MAX_VECTORS, Place, ShuffleNetwork
 from ferrule.codegen.loops import in_memory_order
-from ferrule.ir.sizes import ceil_divide, example, fixed
+from ferrule.ir.sizes import ceil_divide, fixed
 from ferrule.lower.steps import Kernel, Plan, Pointwise, Step, Store
 from ferrule.lower.views import View
 
@@ -37,11 +37,11 @@ class ConcatKernel(Kernel):
 
 
 def _as_concat(step: Step) -> ConcatKernel | None:
-    """The step, if it copies short rows into a large buffer."""
+    """The step, if it copies short rows into a buffer that may be large."""
     if not isinstance(step.action, Pointwise) or step.action.store.copied is None:
         return None
     buffer = step.action.store.view.address.buffer
-    if example(buffer.count) * buffer.dtype.itemsize < LARGE_BYTES:
+    if isinstance(buffer.count, int) and buffer.count * buffer.dtype.itemsize < LARGE_BYTES:
         return None
     store = in_memory_order(step.action.store)
     assert store.copied is not None

@@ -18,7 +18,7 @@ from ferrule.backends.cpu.kernels.pointwise.layout_copy import CopyBlock, choose
 from ferrule.codegen.formulas import EpilogueWriter, formula_cost
 from ferrule.codegen.loops import CHUNK, in_memory_order
 from ferrule.ir import Shape
-from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.sizes import ceil_divide, hint
 from ferrule.ir.types import SHORT_FLOATS
 from ferrule.lower.steps import Pointwise
 from ferrule.lower.views import inverse, memory_order, permuted
@@ -78,9 +78,9 @@ def _each_run(
     builder, (*outer, width) = emitter.builder, shape
     if isinstance(width, int) and width <= span:
         span = width
-    height = max(chunk // min(span, max(example(width), 1)), 1) if outer else 1
+    height = max(chunk // min(span, max(hint(width), 1)), 1) if outer else 1
     grid = (*outer[:-1], ceil_divide(outer[-1], height) if outer else 1, ceil_divide(width, span))
-    work = cost * min(height, example(outer[-1]) if outer else 1) * ceil_divide(min(span, example(width)), lanes)
+    work = cost * min(height, hint(outer[-1]) if outer else 1) * ceil_divide(min(span, hint(width)), lanes)
     with emitter.each_unit(grid, work) as (*position, block, piece):
         first, start = block * height, piece * span
         rows = emitter.size(outer[-1]) if outer else 1

@@ -17,7 +17,7 @@ from typing import Any
 
 from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.ir import Shape, Size
-from ferrule.ir.sizes import example, product
+from ferrule.ir.sizes import hint, product
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.views import View
 
@@ -70,12 +70,12 @@ class CopyBlock:
 
     @property
     def elements_in_a_step(self) -> int:
-        return math.prod(example(self.source.shape[axis]) for axis in self.short)
+        return math.prod(hint(self.source.shape[axis]) for axis in self.short)
 
     def _places(self, view: View) -> list[Place]:
         places: list[Place] = [((), 0)]
         for axis in self.axes:
-            stride, count = view.strides[axis], self.steps if axis == self.long else example(view.shape[axis])
+            stride, count = view.strides[axis], self.steps if axis == self.long else hint(view.shape[axis])
             places = [
                 (key, offset + index * stride) if isinstance(stride, int) else ((*key, index), offset)
                 for key, offset in places
@@ -148,8 +148,8 @@ def _candidates(source: View, destination: View, lanes: int) -> Iterator[CopyBlo
         if not _is_short(product(shape[long + 1 :]), SHORT_BYTES // source.dtype.itemsize):
             return
         # Axes that lie within one step of the long axis in the source fill the gaps that it would leave there.
-        reach = abs(example(source.strides[long]))
-        between = [axis for axis in range(long) if 0 < abs(example(source.strides[axis])) < reach]
+        reach = abs(hint(source.strides[long]))
+        between = [axis for axis in range(long) if 0 < abs(hint(source.strides[axis])) < reach]
         if not _is_short(product(shape[axis] for axis in between), MAX_VECTORS):
             continue
         most = size if isinstance(size := shape[long], int) else 2 * lanes

@@ -17,7 +17,7 @@ from ferrule.backends.cpu.kernels.pointwise.elementwise import emit_pointwise
 from ferrule.backends.cpu.kernels.pointwise.layout_copy import choose_copy_block
 from ferrule.codegen.formulas import EpilogueWriter, formula_cost
 from ferrule.codegen.loops import in_memory_order
-from ferrule.ir.sizes import ceil_divide, example
+from ferrule.ir.sizes import ceil_divide, hint
 from ferrule.llvm.builder import Value
 from ferrule.lower.formula import EpilogueInput, Formula, Load
 from ferrule.lower.steps import Pointwise, Store
@@ -37,7 +37,7 @@ def emit_any_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
         is_transposed = 1 in load.strides[:-1] and load.strides[-1] not in (-1, 0, 1) and not load.indexed
         if is_transposed and isinstance(load.source, Address) and load.dtype.kind in "if" and load.dtype.itemsize >= 4:
             axis = load.strides.index(1)
-            if min(example(shape[axis]), example(shape[-1])) >= emitter.target.lanes(load.dtype.itemsize):
+            if min(hint(shape[axis]), hint(shape[-1])) >= emitter.target.lanes(load.dtype.itemsize):
                 return _emit_transposing(store, load, axis, emitter)
     emit_pointwise(kernel, emitter)
 

@@ -20,7 +20,7 @@ from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.backends.gpu.kernels.depthwise import reach
 from ferrule.backends.gpu.kernels.gemm import Gemm
 from ferrule.ir import Size
-from ferrule.ir.sizes import ceil_divide, example, product
+from ferrule.ir.sizes import ceil_divide, hint, product
 from ferrule.ir.types import INT64, UINT32
 
 
@@ -60,7 +60,7 @@ def tensor_tiles(processors: int, batch: Size, rows: Size, columns: Size) -> lis
     """The likeliest first."""
 
     def cost(tile: TensorTile) -> float:
-        groups = example(batch) * math.ceil(example(rows) / tile.height) * math.ceil(example(columns) / tile.width)
+        groups = hint(batch) * math.ceil(hint(rows) / tile.height) * math.ceil(hint(columns) / tile.width)
         # Cycles for each term on the busiest multiprocessor: about 1,024 multiply-adds in one, or 32 bytes fetched.
         return math.ceil(groups / processors) * (tile.height * tile.width / 1024 + (tile.height + tile.width) / 16)
 

@@ -10,7 +10,9 @@ from ferrule import ops
 from ferrule.backends.gpu.device import Gpu
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, DType, Graph, Output, Parameter, TensorType
+from ferrule.ir.constraints import Constraints, Symbols
 from ferrule.ir.types import FLOAT32
+from ferrule.lower.control import Region
 from ferrule.ops.composite import traced
 
 # Each has more terms or keys than shared memory holds at once, and ends in the middle of a tile on every axis.
@@ -27,7 +29,9 @@ def verify(device: Gpu, dtype: DType) -> None:
         arrays = [rng.integers(-1, 2, shape).astype(FLOAT32) for shape in shapes]
         wanted = _reference(build, arrays)
         arrays = [array.astype(dtype) for array in arrays]
-        (result,) = device.build(_graph(build, arrays)).bind({})(arrays)
+        device.rewrite(graph := _graph(build, arrays))
+        plan = device.lower(Region(graph, 1, Constraints(Symbols())))
+        (result,) = device.load(device.emit(plan, lambda done, total: None))(arrays)
         # Sums of these small whole numbers are exact. Attention rounds its weights.
         error = np.abs(result.numpy().astype(FLOAT32) - wanted).max()
         if not error <= (0.01 if name == "attention" else 0):

@@ -40,9 +40,9 @@ def _short_type(lowering: Lowering, node: Node) -> DType | None:
 
 
 def _is_in_chunks(view: View) -> bool:
-    # A loop moves a cursor by any stride, and a constant with gaps is uploaded from wherever its lowest element lies.
+    # A constant with gaps is uploaded from wherever its lowest element lies.
     buffer = view.address.buffer
-    is_placed = buffer.kind != "cursor" and (buffer.array is None or buffer.array.flags.c_contiguous)
+    is_placed = buffer.array is None or buffer.array.flags.c_contiguous
     sizes = (view.address.offset, view.shape[-1], *view.strides[:-1])
     return is_placed and view.strides[-1] == 1 and all(size % CHUNK == 0 for size in sizes)
 

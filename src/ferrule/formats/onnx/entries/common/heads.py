@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.ir import DType, Output, Size
-from ferrule.ir.sizes import bounds, describe, fixed, may_be_same, product, same
+from ferrule.ir.sizes import bounds, fixed, may_be_same, product, same
 from ferrule.ir.types import FLOAT64, INT64
 from ferrule.ops.builders.arguments import require_rank
 from ferrule.ops.checks import common_size, require_broadcasts_to
@@ -20,7 +20,7 @@ from ferrule.ops.elementwise import at_least_float32, relaxed_cast
 def share(total: Size, heads: Size | None) -> Size:
     """What each of `heads` gets of `total`."""
     if not heads or heads < 0 or not may_be_same(total % heads, 0):
-        raise ShapeError(f"{describe(total)} cannot be shared among {heads or 0} heads; check the numbers of heads")
+        raise ShapeError(f"{total} cannot be shared among {heads or 0} heads; check the numbers of heads")
     return total // heads
 
 

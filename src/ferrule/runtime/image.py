@@ -6,13 +6,12 @@ import ctypes
 import mmap
 import struct
 import sys
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ferrule.errors import UnsupportedError
 
 
-@dataclass(frozen=True)
-class Image:
+class Image(NamedTuple):
     """Position-independent code and constants. The last bytes are one address slot for each of `imports`."""
 
     content: bytes
