@@ -1,6 +1,7 @@
 """The second start runs no pass, and nothing that happens to the cache or to the model's file changes an answer."""
 
 import gc
+import os
 import pickle
 import shutil
 import time
@@ -14,6 +15,7 @@ from support.processes import python
 
 import ferrule
 from ferrule.cache import finish_writing
+from ferrule.compiler import model_files
 from ferrule.errors import ModelError, UnsupportedError
 from ferrule.runtime import weights
 
@@ -87,6 +89,19 @@ def test_a_replaced_file_is_another_model_and_leaves_the_loaded_one_alone(tmp_pa
         shutil.rmtree(tmp_path)
         assert assert_right(program, 33).compilations == compilations
         finish_writing()
+
+
+def test_a_file_is_hashed_again_once_it_is_written_to_whatever_its_times_say(tmp_path, monkeypatch):
+    monkeypatch.setattr(model_files, "LEAST_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(model_files, "_COARSEST_TICK", 0)
+    assert_right(start(path := save(tmp_path / "m.onnx")))
+    with monkeypatch.context() as patch:
+        patch.setattr(model_files, "read_through", None)
+        assert_right(start(path))
+    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
+    time.sleep(0.05)
+    os.utime(save(path, seed=1), ns=times)
+    assert_right(start(path), seed=1)
 
 
 def test_replaced_external_data_is_another_model(tmp_path):

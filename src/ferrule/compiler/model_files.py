@@ -33,6 +33,9 @@ if TYPE_CHECKING:
 MOST_BYTES_BUILT_AT_ONCE, MOST_BYTES_CHECKED_AT_ONCE = 1 << 20, 64 << 20
 # File times come from a clock that ticks this seldom, in nanoseconds.
 _CLOCK_TICK = 20_000_000
+# Some file systems keep whole pairs of seconds.
+_COARSEST_TICK = 3_000_000_000
+LEAST_REMEMBERED_BYTES = 16 << 20
 _CHUNK_BYTES = 1 << 20
 
 # Reads a model, and adds to the list each other file that it read, as it was named and as that name resolved.
@@ -183,6 +186,24 @@ def _size(place: Place) -> int:
 def _content_digest(place: Any) -> str | None:
     with suppress(OSError, ValueError):
         if (isinstance(place, bytes) or (isinstance(place, Path) and place.is_file())) and _fits(_size(place)):
-            with _opened(place) as file:
-                return read_through(file)
+            return _digest_of_file(place) if isinstance(place, Path) else digest(place)
     return None
+
+
+def _digest_of_file(path: Path) -> str:
+    """A large file is hashed once. Any write moves its time of change, which no program can set."""
+
+    def identity() -> tuple[int, ...]:
+        status = os.fstat(file.fileno())
+        return status.st_dev, status.st_ino, status.st_mtime_ns, status.st_size, status.st_ctime_ns
+
+    with path.open("rb", buffering=0) as file:
+        *_, size, changed = before = identity()
+        # On Windows that time is the file's creation, and a write within the same tick would not move it anywhere.
+        is_known = size >= LEAST_REMEMBERED_BYTES and os.name == "posix" and changed < time.time_ns() - _COARSEST_TICK
+        if is_known and (known := read(MODELS, digest(str(path), repr(before)))) is not None:
+            return known.decode()
+        content = read_through(file)
+        if is_known and identity() == before:
+            write(MODELS, digest(str(path), repr(before)), content.encode())
+        return content

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import weakref
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -59,8 +61,13 @@ class Source:
             return False
         if (store := self.store) is not None and store():
             self.store = None
-        if can_build := self.build is not None and self.store is None:
+        if (can_build := self.build is not None and self.store is None) and self.at_hand is not None:
+            inputs = [weakref.ref(value.node) for value in self.at_hand.inputs.values()]
             self.at_hand = None
+            if any(
+                node() for node in inputs
+            ):  # A node that reveals a size is in a cycle. Collecting stalls all threads.
+                gc.collect()
         return can_build
 
     def derived(self, edit: str, *details: Any) -> Source:

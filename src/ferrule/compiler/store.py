@@ -12,7 +12,7 @@ from ferrule.compiler.source import Source, version_digest
 from ferrule.errors import FerruleError
 from ferrule.runtime.artifact import Artifact
 from ferrule.runtime.system import release_free_memory
-from ferrule.runtime.weights import MissingWeight, WeightSpace, shared_weight, stored_weight
+from ferrule.runtime.weights import MissingWeight, WeightSpace, shared_weight, stored_weights
 
 # A smaller model is not worth a look at the whole cache, nor a search for memory to give back.
 LARGE_BYTES = 1 << 20
@@ -30,7 +30,7 @@ def read_artifact(key: str | None) -> Artifact | None:
     if (content := read(MODELS, key)) is None:
         return None
     try:
-        return Artifact.parse(content, partial(stored_weight, WeightSpace()))
+        return Artifact.parse(content, stored_weights)
     except MissingWeight:
         return None
 

@@ -113,19 +113,20 @@ class Artifact:
         return b"".join([json.dumps([header, list(map(len, parts))]).encode(), b"\n", *parts])
 
     @staticmethod
-    def parse(content: bytes, weight: Callable[[str, int], Weight]) -> Artifact:
+    def parse(content: bytes, weights: Callable[[list[tuple[str, int]]], list[Weight]]) -> Artifact:
         """The reverse of `dump`. The caller has checked the content against its digest."""
         line, _, rest = content.partition(b"\n")
         header, sizes = json.loads(line)
         table, frame, scheduler, image, *graphs = _cut(rest, sizes)
         for name, kind in (("inputs", Port), ("outputs", Port), ("blocks", Block), ("steps", StepRecord)):
             header[name] = [kind(*row) for row in header[name]]
+        slots, named = [row[0] for row in header["weights"]], [(key, size) for _, key, size in header["weights"]]
         return Artifact(
             **header
             | {
                 "table": np.frombuffer(table, np.int64),
                 "frame": np.frombuffer(frame, np.int64),
-                "weights": [(slot, weight(digest, size)) for slot, digest, size in header["weights"]],
+                "weights": list(zip(slots, weights(named), strict=True)),
                 "scheduler": Image(scheduler, *map(tuple, header["scheduler"])),
                 "image": Image(image, *map(tuple, header["image"])),
                 "graphs": [

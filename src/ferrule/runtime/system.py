@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import gc
 import math
 import mmap
 import os
@@ -121,7 +120,6 @@ def allocate(size: int) -> NDArray[np.uint8]:
 
 def release_free_memory() -> None:
     """Give back what the C library keeps of freed arrays, which would otherwise still count against the process."""
-    gc.collect()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)
 

@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import math
 import mmap
+import threading
 import weakref
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
 from ferrule.cache import MODELS, digest, open_entry, read_through, remove, write_entry
-from ferrule.runtime.system import HUGE_PAGE, allocate
+from ferrule.runtime.system import HUGE_PAGE, allocate, unpinned, usable_cores
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
+
+# Touching, filling and hashing memory is work for several cores.
+BYTES_A_READER, MOST_READERS = 16 << 20, 8
 
 
 class WeightSpace:
@@ -39,11 +45,12 @@ class WeightSpace:
         return self.zeros((size,), np.dtype(np.uint8))
 
     def owned(self, content: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """`content`, or a copy if it may be part of something larger, such as a model's file."""
+        """`content`, or an aligned copy if it may be part of something larger, such as a model's file."""
         owner: Any = content
-        while isinstance(owner, np.ndarray):
-            owner = owner.base
-        if isinstance(getattr(owner, "obj", owner), mmap.mmap) and content.flags.writeable:
+        while (base := getattr(owner, "base", getattr(owner, "obj", None))) is not None:
+            owner = base
+        is_whole = getattr(owner, "nbytes", None) == len(content) or isinstance(owner, mmap.mmap)
+        if is_whole and content.ctypes.data % 64 == 0:
             return content
         (copy := self.bytes(len(content)))[:] = content
         return copy
@@ -82,14 +89,36 @@ def _unpickled(content: NDArray[np.uint8]) -> Weight:
     return shared_weight(WeightSpace(), content)
 
 
-def stored_weight(space: WeightSpace, key: str, size: int) -> Weight:
-    """It is read and not mapped, since somebody else can change the file."""
-    if (weight := _in_memory.get(key)) is not None:
-        return weight
+def stored_weights(wanted: Sequence[tuple[str, int]]) -> list[Weight]:
+    """Given each one's digest and size. They are read and not mapped, since somebody else can change the files."""
+    space, found = WeightSpace(), {key: _in_memory.get(key) for key, _ in wanted}
+    missing = deque((key, space.bytes(size)) for key, size in dict(wanted).items() if found[key] is None)
+
+    def read_all() -> None:
+        with suppress(IndexError):
+            while True:
+                key, content = missing.popleft()
+                found[key] = _read(key, content)
+
+    count = min(sum(len(content) for _, content in missing) // BYTES_A_READER, usable_cores() - 1, MOST_READERS)
+    helpers = [threading.Thread(target=read_all, name="ferrule-reader") for _ in range(count)]
+    with unpinned():
+        for helper in helpers:
+            helper.start()
+    read_all()
+    for helper in helpers:
+        helper.join()
+    return [found[key] or _refuse() for key, _ in wanted]
+
+
+def _read(key: str, content: NDArray[np.uint8]) -> Weight | None:
     if file := open_entry(MODELS, key):
-        content = space.bytes(size)
         with suppress(OSError), file:
             if read_through(file, content.data) == key:
                 return _in_memory.setdefault(key, Weight(content, key))
         remove(MODELS, key)
+    return None
+
+
+def _refuse() -> NoReturn:
     raise MissingWeight
