@@ -18,7 +18,7 @@ from ferrule.lower.steps import Kernel
 @pytest.fixture(scope="module")
 def plan():
     device = Cpu(1, half=False)
-    region = specialized(ferrule.load(model_bytes(COUNTER)), device.supports, Request())
+    region = specialized(ferrule.load(model_bytes(COUNTER)), device, Request())
     with knowing(region.constraints):
         return device.lower(region)
 

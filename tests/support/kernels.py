@@ -44,7 +44,7 @@ def functions_for(graph, target, half=False, has_amx=False):
     """The IR of every function that the graph needs on a processor, which need not be this one."""
     device = Cpu(2, half)
     device.target, device.has_amx = target, has_amx
-    region = specialized(graph, device.supports, Request())
+    region = specialized(graph, device, Request())
     with knowing(region.constraints):
         device.rewrite(region.graph)
         kernels = [step.action for step in device.lower(region).steps if isinstance(step.action, Kernel)]

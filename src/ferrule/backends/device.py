@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from ferrule.ir import Array, Graph, Node
+    from ferrule.ir import Array, Graph, Node, Output
     from ferrule.lower.control import Region
     from ferrule.lower.steps import Plan
+    from ferrule.ops.opaque import Host
     from ferrule.runtime.artifact import Artifact
     from ferrule.runtime.executable import Executable
     from ferrule.runtime.values import DeviceArray
@@ -30,6 +31,9 @@ class Device(Protocol):
 
     def supports(self, node: Node) -> bool:
         """Whether the device can take this node. Any other runs on the host."""
+
+    def expansion(self, op: Host, inputs: Sequence[Output]) -> Callable[..., Sequence[Output]] | None:
+        """What builds this host op's results from ops that the device can take, if anything does."""
 
     def rewrite(self, graph: Graph) -> None:
         """Run the passes on the graph of one region, in place."""

@@ -6,9 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ferrule.backends.reference import interpret
+from ferrule.backends.reference.interpreter import check_promise
+from ferrule.errors import FerruleError
 from ferrule.formats.native import open_native
-from ferrule.ir import Graph
-from ferrule.ops.opaque import Control
+from ferrule.ir import Graph, TensorType
+from ferrule.ir.types import SHORT_FLOATS, type_of
+from ferrule.ops.indexing import Gather
+from ferrule.ops.opaque import Control, Host
+from ferrule.ops.sources import Constant
 from ferrule.runtime.artifact import HostGraph
 from ferrule.runtime.executable import HostFunction, StopTest, Trace
 from ferrule.runtime.values import on_host, row_major
@@ -17,11 +22,38 @@ if TYPE_CHECKING:
     from ferrule.compiler.function import Function
 
 
+def _direct(graph: Graph) -> HostFunction | None:
+    """A call of the graph's one op that spares the interpreter, which takes longer than a small model does."""
+    (node,), inputs = {value.node for value in graph.output_values}, list(graph.inputs.values())
+    if not isinstance(op := node.op, Host | Gather) or node.outputs != graph.output_values:
+        return None
+    stored = [source.op.value if isinstance(source.op, Constant) else None for source in node.sources]
+    fed = [source for source, array in zip(node.sources, stored, strict=True) if array is None]
+    if fed != inputs or any(source.type.dtype in SHORT_FLOATS for source in node.sources):
+        return None
+    function, is_all_fed = op.function if isinstance(op, Host) else lambda *x: (op.evaluate(*x),), fed == node.sources
+    # Native code trusts the sizes that a result was promised to have.
+    promises = [(n, x.type) for n, x in enumerate(node.outputs) if isinstance(x.type, TensorType) and op.opaque]
+    promises = [(n, type) for n, type in promises if any(isinstance(size, int) for size in type.shape)]
+
+    def call(arguments: Sequence[Any], should_stop: StopTest, trace: Trace | None) -> Sequence[Any]:
+        given = iter(arguments)
+        try:
+            results = function(*(arguments if is_all_fed else [next(given) if x is None else x for x in stored]))
+        except (FerruleError, MemoryError):
+            return interpret(graph, arguments)  # It says where.
+        for number, type in promises:
+            check_promise(node, type, type_of(results[number]))
+        return results
+
+    return call if op.pure else None
+
+
 def host_function(call: HostGraph, make: Callable[[Graph, int], Function], made: list[Function]) -> HostFunction:
     """The functions that it needs come from `make`, and are added to `made`."""
     graph = open_native(call.graph).graph() if isinstance(call.graph, bytes) else call.graph
     if call.kind in ("numpy", "source"):
-        return lambda arguments, should_stop, trace: interpret(graph, arguments)
+        return _direct(graph) or (lambda arguments, should_stop, trace: interpret(graph, arguments))
     if call.kind == "late":
         made.append(late := make(graph, 0))
         late.reason = f"what {call.label} does depends on values that the run computes"

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
+from ferrule.backends.device import Device
 from ferrule.compiler.partition import normalize
 from ferrule.compiler.request import NeedsInputs, Request
 from ferrule.compiler.specialize import Job, Scope, Specializer
 from ferrule.errors import GraphError
-from ferrule.ir import Graph, Node, OpaqueType, Output, Parameter, Size, TensorType, Type
+from ferrule.ir import Graph, OpaqueType, Output, Parameter, Size, TensorType, Type
 from ferrule.ir.constraints import DEFAULT_HINT, Constraints, Symbols
 from ferrule.ir.sizes import Symbol, as_symbol, fresh_symbol, knowing, substitute, symbols_in
 from ferrule.ir.types import INT32, INT64, UINT8, is_float, open_type
@@ -20,9 +20,9 @@ from ferrule.runtime.values import is_array, on_host
 BATCH_HINT, TABLE_ROWS_HINT, IMAGE_HINT, SIGNAL_HINT = 2, 32, 320, 1024
 
 
-def specialized(graph: Graph, supports: Callable[[Node], bool], request: Request) -> Region:
+def specialized(graph: Graph, device: Device, request: Request) -> Region:
     """A graph of new nodes, with all its sizes final. Its inputs are labelled with their positions."""
-    job = Job(supports, Symbols(is_general=request.is_general), looks_ahead=request.looks_ahead)
+    job = Job(device, Symbols(is_general=request.is_general), looks_ahead=request.looks_ahead)
     specializer = start(graph, job, request)
     inputs, scope = list(job.arguments), specializer.scope
     with knowing(scope.constraints):

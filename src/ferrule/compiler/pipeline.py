@@ -42,7 +42,7 @@ def build(graph: Graph, device: Device, request: Request, observer: Observer, pr
 
 def _build(graph: Graph, device: Device, request: Request, observer: Observer, progress: ProgressLine) -> Artifact:
     progress.show("working out sizes")
-    region = specialized(graph, device.supports, request)
+    region = specialized(graph, device, request)
     observer.specialized(region)
 
     progress.show("rewriting the graph")

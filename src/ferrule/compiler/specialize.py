@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ferrule import ops
+from ferrule.backends.device import Device
 from ferrule.backends.reference.interpreter import check_promise
 from ferrule.compiler.partition import copy_of, finished, is_constant
 from ferrule.compiler.request import NeedsInputs
@@ -47,7 +48,7 @@ from ferrule.ops.known import (
     reading,
     settle,
 )
-from ferrule.ops.opaque import Control, Deferred, If, Loop
+from ferrule.ops.opaque import Control, Deferred, Host, If, Loop
 from ferrule.ops.quantization import BlockProduct
 from ferrule.ops.recurrence import Recurrence
 from ferrule.ops.sources import ShapeOf, size_tensor
@@ -66,7 +67,7 @@ _HEAVY = (ops.MatMul, Windowed, ops.Attention, BlockProduct, Recurrence, Deferre
 class Job:
     """What all parts of one compilation share."""
 
-    supports: Callable[[Node], bool]
+    device: Device
     symbols: Symbols = field(default_factory=Symbols)
     # The inputs, each with its value if a run is waiting.
     arguments: dict[Output, Any] = field(default_factory=dict)
@@ -105,7 +106,7 @@ class Scope:
                 tensor.type = normalized(tensor.type)
 
     def region(self, inputs: Sequence[Output], results: Sequence[Output]) -> Region:
-        return finished(inputs, results, self.constraints, self.waiting, self.job.supports)
+        return finished(inputs, results, self.constraints, self.waiting, self.job.device.supports)
 
 
 class Specializer:
@@ -186,7 +187,7 @@ class Specializer:
             return settle(value)
         if not node.sources or node in self.scope.waiting:
             return value
-        if not self.job.supports(node) and all(map(is_constant, node.sources)):
+        if not self.job.device.supports(node) and all(map(is_constant, node.sources)):
             elements = known(value)  # Better worked out now than on the host in every run.
             return value if elements is None else from_elements(elements, value)
         return settle(value) if all(map(is_settled, node.sources)) else value
@@ -196,6 +197,10 @@ class Specializer:
         if not op.opaque:
             return None
         is_near_heavy = self.is_near_heavy
+        if isinstance(op, Host) and (expand := self.job.device.expansion(op, sources)):
+            # On constants it is better worked out now, since its result may be a setting.
+            is_known = all(map(is_constant, sources)) and all(known(x) is not None for x in Node(op, sources).outputs)
+            return None if is_known else self._revisit(expand(*sources), sources, False)
         if isinstance(op, Deferred):
             self.constraints.unifies = False  # Its nodes are built again, each in the light of its own neighbours.
             results = self._decided(lambda: op.expand(*sources), sources)
@@ -350,7 +355,7 @@ class Specializer:
         return None if scope.waiting or not all(map(self._is_native, results)) else (scope, results)
 
     def _is_native(self, value: Output) -> bool:
-        return isinstance(value.type, TensorType) and self.job.supports(Node(Parameter("", value.type)))
+        return isinstance(value.type, TensorType) and self.job.device.supports(Node(Parameter("", value.type)))
 
     def _branch(self, op: If, condition: Output, arguments: list[Output]) -> Sequence[Output] | None:
         stage, bodies, types = len(self.job.symbols.stages), [], []

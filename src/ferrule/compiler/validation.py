@@ -93,7 +93,7 @@ def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str])
             problems.append(f"input {name!r} is {value.type}, and other sizes make that {declared.type}")
             values[value] = declared
 
-    job = Job(cpu.supports, Symbols(is_general=True))
+    job = Job(cpu, Symbols(is_general=True))
     specializer = Specializer(Scope(job, Constraints(job.symbols)), values, sizes)
     failed, reached = set[Node](), []
     for node in graph.nodes():

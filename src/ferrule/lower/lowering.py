@@ -16,7 +16,7 @@ from ferrule.ir.sizes import hint, known_facts, product, symbols_in
 from ferrule.ir.types import INT64, NATIVE_TYPES, is_float, is_integer
 from ferrule.lower.formula import ErrorSite, Formula, Load, apply
 from ferrule.lower.markers import Marker, Register
-from ferrule.lower.steps import Kernel, Pointwise, Step, Store
+from ferrule.lower.steps import SHORTEST_RUN, Kernel, Pointwise, Step, Store
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
 from ferrule.ops.sources import Iota, ShapeOf, Sizes
@@ -29,6 +29,8 @@ RegionRule = Callable[["Lowering", Node], Sequence[Formula | None]]
 
 # Longer bodies spill registers and compile slowly, and save little more traffic.
 MAX_TERMS = 96
+# A gather that reads one element in this many touches most cache lines of its source.
+GATHERED_SHARE = 8
 
 _FUSIBLE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Gather)
 
@@ -168,6 +170,15 @@ class Lowering:
         grows = formula.computes and shape != formula.shape and hint(product(shape) - product(formula.shape)) > 0
         return Formula.of(self.stored(formula)) if grows else formula
 
+    def _ready_to_gather(self, formula: Formula, first_whole: int, shape: Shape) -> Formula:
+        """If much of it is read in whole rows that lie across memory, a transposed copy lets vectors load them."""
+        is_in_rows = first_whole < len(formula.shape) and hint(shape[-1]) >= SHORTEST_RUN
+        if is_in_rows and GATHERED_SHARE * hint(product(shape)) >= hint(product(formula.shape)):
+            fastest = [axis for axis in formula.natural_order() if formula.shape[axis] != 1][-1]
+            if fastest < first_whole and self.constant_array(formula) is None:
+                return Formula.of(self.stored(formula, range(len(formula.shape))))
+        return self._ready_to_repeat(formula, shape)
+
     def constant_array(self, formula: Formula) -> Array | None:
         """The elements of a formula that only reads a constant. Float16 and bfloat16 ones are not widened."""
         view = formula.unwidened().as_view()
@@ -238,7 +249,8 @@ class Lowering:
                 if 0 in inputs[0].shape[op.axis : op.axis + len(inputs) - 1]:
                     inputs[0] = Formula.filled(inputs[0].shape, 0, dtype)  # Every index fails, and nothing is read.
                 indices = [self.broadcast(self._ready_to_repeat(index, shape), selection) for index in inputs[1:]]
-                return self._ready_to_repeat(inputs[0], shape).gathered(op.axis, indices, shape, str(node))
+                source = self._ready_to_gather(inputs[0], op.axis + len(indices), shape)
+                return source.gathered(op.axis, indices, shape, str(node))
             case ops.Concat():
                 return self._concat(inputs, op.axis, shape)
         return None

@@ -26,6 +26,7 @@ from ferrule.lower import markers
 from ferrule.lower.control import Branch, HostCall, Iterate, ReadSizes, Region
 from ferrule.lower.formula import Apply, ErrorSite, Formula, Load
 from ferrule.lower.lowering import Lowering, LoweringRule, RegionRule
+from ferrule.lower.routines import Routine, lower_routine
 from ferrule.lower.steps import Kernel, Plan, Pointwise, Step, fuse_epilogues, leaves, symbols_of
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, temporary
 from ferrule.ops.recurrence import Recurrence
@@ -215,7 +216,7 @@ def _invariant(body: Sequence[Step], trip: Symbol, changing: set[Buffer]) -> dic
     ahead = dict.fromkeys(step for step in start if _is_plain_map(step) and trip not in symbols_of(step.action))
     staying = [step for step in body if step not in ahead]
     while staying:
-        changing.update(x.action.store.view.address.buffer for x in staying if isinstance(x.action, Kernel))
+        changing.update(y.address.buffer for x in staying if isinstance(x.action, Kernel) for y in x.action.written)
         staying = [step for step in ahead if not changing.isdisjoint(step.buffers)]
         for step in staying:
             del ahead[step]
@@ -233,4 +234,5 @@ _RULES: dict[type, RegionRule] = {
     Branch: _lower_branch,
     Iterate: _lower_iterate,
     Recurrence: _lower_recurrence,
+    Routine: lower_routine,
 }

@@ -17,6 +17,8 @@ from ferrule.lower.views import Address, Buffer, View, coalesced, dense_strides,
 
 # A pointwise kernel vectorises well if its rows are this long and its loads skip few elements between lanes.
 SHORTEST_RUN, MOST_GAPS = 16, 3
+# Fewer elements than this do not pay for a transposing step of their own.
+LEAST_TRANSPOSED = 4096
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,10 @@ class Kernel:
     def description(self) -> str:
         """The label, and whatever else a profile should say about this kernel."""
         return self.label
+
+    @property
+    def written(self) -> tuple[View, ...]:
+        return (self.store.view,)
 
     @property
     def operations(self) -> Size:
@@ -194,7 +200,9 @@ def fuse_epilogues(steps: list[Step]) -> list[Step]:
 
 def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
     """Two pointwise steps that compute were kept apart on purpose. A copy is fused unless that spoils vector loads."""
-    if not isinstance(first, Pointwise) or joined.copied is not None:
+    if not isinstance(first, Pointwise):
+        return not _goes_across(joined)
+    if joined.copied is not None:
         return True
     if first.store.copied is None and second.store.copied is None:
         return False
@@ -203,6 +211,18 @@ def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
     shape, merged = coalesced(permuted(joined.view.shape, order), strides)
     gaps = sum(max(abs(hint(each[-1])) - 1, 0) for each in merged)
     return hint(shape[-1]) >= SHORTEST_RUN and gaps <= MOST_GAPS
+
+
+def _goes_across(store: Store) -> bool:
+    """Whether each lane of an epilogue would touch a cache line of its own. A transposing kernel does that better."""
+    shape = store.view.shape
+    if not shape or hint(shape[-1]) < SHORTEST_RUN or hint(product(shape)) < LEAST_TRANSPOSED:
+        return False
+    loads = [load for load in store.epilogue.loads if isinstance(load.source, Address) and not load.indexed]
+    return any(
+        hint(strides[-1]) >= SHORTEST_RUN and 1 in strides and hint(shape[strides.index(1)]) >= SHORTEST_RUN
+        for strides in (store.view.strides, *(load.strides for load in loads))
+    )
 
 
 def _joined(first: Store, load: Load, second: Store) -> Store | None:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
-from ferrule.ir import Node, OpaqueType, Output, Type, Undecided
-from ferrule.ir.sizes import fixed, product
+from ferrule.ir import Node, OpaqueType, Output, TensorType, Type, Undecided
+from ferrule.ir.sizes import fixed, fresh_symbol, product
 from ferrule.ir.types import BOOL, INT64, open_type
+from ferrule.ops.checks import require
+from ferrule.ops.composite import Composite
 from ferrule.ops.elementwise import cast, maximum, where
 from ferrule.ops.indexing import scatter
 from ferrule.ops.known import known_sizes
@@ -52,15 +55,30 @@ def _first(x: Output, count: Output) -> list[Output]:
     return [narrow(x, 0, 0, known_sizes(count)[0])]
 
 
+def first_rows(x: Output, count: Output) -> Output:
+    """As many entries of `x` as the one integer in `count` says."""
+    return when_known("NonZero", _first, [x, count], [TensorType(x.dtype, (fresh_symbol(), *x.shape[1:]))], [1])[0]
+
+
+@dataclass(frozen=True)
+class TrueFirst(Composite):
+    """A vector that starts with the positions at which a vector of booleans is true. The rest of it means nothing."""
+
+    def infer(self, mask: TensorType) -> TensorType:
+        require(mask.rank == 1 and mask.dtype == BOOL, "it takes a vector of booleans")
+        return TensorType(INT64, mask.shape)
+
+    def decompose(self, mask: Output) -> Output:
+        # Every element that is not chosen lands in one spare place at the end.
+        (total,) = mask.shape
+        places = where(mask, cumulative("add", cast(mask, INT64), 0) - 1, total)
+        return narrow(scatter(full([total + 1], 0, INT64), [places], iota(total)), 0, 0, total)
+
+
 def true_positions(mask: Output) -> Output:
     """The row-major positions of the elements that are not zero, as a vector."""
-    total = product(mask.shape)
-    chosen = cast(reshape(mask, [total]), BOOL)
-    ones = cast(chosen, INT64)
-    # Every element that is not chosen lands in one spare place at the end.
-    places = where(chosen, cumulative("add", ones, 0) - 1, total)
-    packed = scatter(full([total + 1], 0, INT64), [places], iota(total))
-    return when_known("NonZero", _first, [packed, reduce_sum(ones)], [open_type(INT64, 1)], [1])[0]
+    chosen = cast(reshape(mask, [product(mask.shape)]), BOOL)
+    return first_rows(TrueFirst()(chosen), reduce_sum(cast(chosen, INT64)))
 
 
 def once_ranked(value: Output) -> list[Output]:

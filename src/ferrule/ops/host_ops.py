@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from types import MethodType
 from typing import Any
 
 from ferrule.errors import FerruleError, RunError
@@ -36,3 +38,9 @@ def on_host(
 ) -> list[Output]:
     """The results of `function(*inputs, **settings)`: one value, or a tuple of them. The function must pickle."""
     return Node(Host(types, label, HostCall(function, settings)), inputs).outputs
+
+
+def as_partial(function: Callable[..., Any]) -> partial[Any]:
+    """The plain function behind a host op's or a deferred op's, with the arguments that are bound to it."""
+    bound = partial(function.function, **function.settings) if isinstance(function, HostCall) else partial(function)
+    return partial(bound.func.__func__, bound.func.__self__) if isinstance(bound.func, MethodType) else bound

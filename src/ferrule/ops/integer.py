@@ -15,7 +15,10 @@ from ferrule.ops.windows import Conv
 
 @dataclass(frozen=True)
 class IntegerGemm(Composite):
-    """`product(x - zero, weights)` in int32: bytes, one zero point of their type, and constant int16 weights."""
+    """`product(x - zero, weights)` in int32: bytes, one zero point of their type, and constant int16 weights.
+
+    The weights of a `MatMul` may also be any tensor of int8.
+    """
 
     product: MatMul | Conv
 

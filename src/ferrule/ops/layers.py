@@ -119,10 +119,13 @@ class Attention(Composite):
         return TensorType(common_dtype(queries, keys, values, *mask), (*rows, values.shape[-1]))
 
     def decompose(self, queries: Output, keys: Output, values: Output, mask: Output | None = None) -> Output:
-        scores = at_least_float32(queries) @ move_axis(at_least_float32(keys), -1, -2) * self.scale
+        scores = self.capped(at_least_float32(queries) @ move_axis(at_least_float32(keys), -1, -2) * self.scale)
         if mask is not None:
             scores = self.masked(scores, at_least_float32(mask))
         return cast(softmax(scores) @ at_least_float32(values), queries.dtype)
+
+    def capped(self, scores: Output) -> Output:
+        return scores
 
     def masked(self, scores: Output, mask: Output) -> Output:
         return scores + mask
@@ -137,6 +140,16 @@ class MaskedAttention(Attention):
 
     def masked(self, scores: Output, mask: Output) -> Output:
         return where(less(mask, HIDING), mask, scores + mask)
+
+
+@dataclass(frozen=True)
+class CappedAttention(Attention):
+    """Attention whose scores become `cap * tanh(scores)` before the mask is added. Only passes make it."""
+
+    cap: float
+
+    def capped(self, scores: Output) -> Output:
+        return tanh(scores) * self.cap
 
 
 def softmax(x: Output, axis: int = -1) -> Output:

@@ -8,7 +8,7 @@ from ferrule.ir import DType, Output, Shape
 from ferrule.ir.types import FLOAT32, is_float
 from ferrule.ops.elementwise import Cast, cast, is_nan, relaxed_cast, where
 from ferrule.ops.known import constant_scalar
-from ferrule.ops.layers import HIDING, Attention, MaskedAttention, Softmax
+from ferrule.ops.layers import HIDING, Attention, CappedAttention, MaskedAttention, Softmax
 from ferrule.ops.movement import Broadcast, Reshape, Transpose, broadcast_to, move_axis, reshape
 from ferrule.ops.products import MatMul
 from ferrule.ops.reduction import reduce_sum
@@ -49,6 +49,8 @@ class _Scores:
     precision: int = 8
     # Whether some of the mask's entries replace their scores.
     selects: bool = False
+    # If set, the scaled product is passed through tanh and multiplied by this.
+    cap: float | None = None
 
     def regrouped(self, leading: Shape) -> _Scores:
         queries, keys = (_regrouped(x, self.leading, leading) for x in (self.queries, self.keys))
@@ -94,7 +96,12 @@ def _scores(value: Output, depth: int = _LONGEST_CHAIN) -> _Scores | None:
     if scaled := scalar_factor(value):
         inner = _scores(scaled[0], depth - 1)
         mask = None if inner is None or inner.mask is None else inner.mask * scaled[1]
+        if inner and inner.cap is not None:
+            return replace(inner, cap=inner.cap * scaled[1], mask=mask)
         return inner and replace(inner, scale=inner.scale * scaled[1], mask=mask)
+    if function == "tanh":
+        inner = _scores(sources[0], depth - 1)
+        return replace(inner, cap=1.0) if inner and inner.mask is None and inner.cap is None else None
     if function not in ("add", "subtract", "where"):
         return None
     for position in (1, 2) if function == "where" else (0, 1) if function == "add" else (0,):
@@ -109,7 +116,7 @@ def _scores(value: Output, depth: int = _LONGEST_CHAIN) -> _Scores | None:
 
 def _selected(scores: _Scores, visible: Output, fill: Output) -> _Scores | None:
     """`where(visible, scores, fill)` with the choice made by an added mask, if adding gives the same."""
-    if (number := constant_scalar(fill)) is None:
+    if (number := constant_scalar(fill)) is None or scores.cap is not None:
         return None
     keys = scores.keys
     if number < HIDING * 2**20:  # With room for a scale that follows.
@@ -174,7 +181,8 @@ def recognize_attention(root: Output, weights: Output, values: Output) -> Output
     if len(types := {operand.dtype for operand in operands}) > 1:
         widest = max(FLOAT32, *types, key=lambda dtype: dtype.itemsize)
         operands = [cast(operand, widest) for operand in operands]
-    result = (MaskedAttention if scores.selects else Attention)(scores.scale)(*operands)
+    kind = MaskedAttention if scores.selects else Attention
+    result = (kind(scores.scale) if scores.cap is None else CappedAttention(scores.scale, scores.cap))(*operands)
     if clears_nan:
         # A row of weights is all NaN or has none. Zeros in its place give zero, unless the values are not finite.
         result = where(is_nan(result), _weighted_by_zero(operands[2]), result)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ferrule.ir import Output, Shape
+from ferrule.ir import Output, Shape, Size
 from ferrule.ir.conditions import at_least, provably
 from ferrule.ir.sizes import bounds, product
 from ferrule.ir.types import is_float
@@ -20,12 +20,15 @@ from ferrule.ops.movement import (
     Transpose,
     broadcast_to,
     concat,
+    move_axis,
     narrow,
     reshape,
+    squeeze,
     transpose,
     with_size,
 )
 from ferrule.ops.reduction import Reduce
+from ferrule.ops.sources import Iota
 from ferrule.ops.windows import Conv
 from ferrule.passes.queries import compact, function_of, source_of, uniform, used_once
 from ferrule.rewrite import Declined, anything, either, of, rule
@@ -145,6 +148,31 @@ def gather_as_slice(root: Output, x: Output, indices: Output) -> Output | Declin
     return reshape(narrow(x, axis, start, places.size, step), root.shape)
 
 
+def _counted_axis(index: Output, size: Size, rank: int) -> int | None:
+    """The axis along which an index counts from 0 to `size`, if it does nothing else."""
+    count = source_of(index) if isinstance(index.op, Reshape) else index
+    if not isinstance(count.op, Iota) or count.shape != (size,) or _without_ones(index.shape) != (size,):
+        return None
+    return rank - index.rank + index.shape.index(size)
+
+
+@rule(of(Gather))
+def gather_whole_axis(root: Output) -> Output | Declined:
+    """An index that only counts, as a sampling op's channels do, selects nothing. Its axis can then fill vectors."""
+    assert isinstance(root.op, Gather)
+    (x, *indices), first = root.node.sources, root.op.axis
+    rank = root.rank - x.rank + len(indices)
+    for number, index in reversed(list(enumerate(indices))):
+        axis = _counted_axis(index, x.shape[first + number], rank)
+        others = [other for place, other in enumerate(indices) if place != number]
+        if axis is None or not others or number in (0, len(indices) - 1):
+            continue
+        if all(other.rank < rank - axis or other.shape[axis - rank] == 1 for other in others):
+            others = [squeeze(with_rank(other, rank), axis) for other in others]
+            return move_axis(root.op(move_axis(x, first + number, -1), *others), -1, first + axis)
+    return Declined("every index selects")
+
+
 def _is_zeros(part: Output) -> bool:
     return uniform(source_of(part) if isinstance(part.op, Broadcast) else part) == 0
 
@@ -178,5 +206,6 @@ RULES = (
     sink_broadcast_below_elementwise,
     sink_broadcast_below_movement,
     gather_as_slice,
+    gather_whole_axis,
     fold_padding_into_conv,
 )

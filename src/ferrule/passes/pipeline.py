@@ -20,6 +20,7 @@ from ferrule.passes.folding import (
 from ferrule.passes.gelu import recognize_gelu
 from ferrule.passes.reorg import fold_reorg_into_conv
 from ferrule.passes.widening import rounds_between_ops, widen_short_floats
+from ferrule.passes.windows import trim_window
 from ferrule.rewrite import Rule, of, rewrite, rule
 
 
@@ -28,6 +29,7 @@ def _basic_rules(held: Callable[[Output], bool]) -> list[Rule]:
         fold_shape,
         fold_sizes,
         eliminate_common_subexpressions(),
+        trim_window,
         folding(held),
         *movement.RULES,
         *algebra.EARLY_RULES,

@@ -90,3 +90,7 @@ class Pool(IntEnum):
     WORKERS = 32
     JOBS = WORKERS + Worker.SIZE * MAX_THREADS
     SIZE = JOBS + Job.SIZE * MAX_CALLERS
+
+
+# What a failing kernel leaves in `Frame.EXTENT` if its site's label is the whole message. A division by zero leaves -1.
+FAILED_ASSERTION = -2

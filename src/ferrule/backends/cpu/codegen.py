@@ -12,7 +12,7 @@ from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_
 from ferrule.backends.cpu.kernels.gemm import amx, driver
 from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
 from ferrule.backends.device import Progress
-from ferrule.codegen import reduce, scan, top_k
+from ferrule.codegen import reduce, scan, script
 from ferrule.codegen.kernel_cache import KernelCache
 from ferrule.codegen.runner import scheduler_image
 from ferrule.codegen.slots import Scope
@@ -21,8 +21,9 @@ from ferrule.ir import Size
 from ferrule.llvm import jit
 from ferrule.llvm.target import Target
 from ferrule.lower.formula import ErrorSite
-from ferrule.lower.kernels import PrefixScan, Reduction, RowNormalize, TopK
+from ferrule.lower.kernels import PrefixScan, Reduction, RowNormalize
 from ferrule.lower.markers import Read
+from ferrule.lower.routines import RoutineKernel
 from ferrule.lower.steps import Kernel, Plan, Pointwise, Step
 from ferrule.lower.views import Address
 from ferrule.runtime.abi import Opcode
@@ -39,7 +40,7 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     Reduction: reduce.emit_reduction,
     RowNormalize: reduce.emit_row_normalize,
     PrefixScan: scan.emit_prefix_scan,
-    TopK: top_k.emit_top_k,
+    RoutineKernel: script.emit_routine,
     scatter.ScatterKernel: scatter.emit_scatter,
     concat.ConcatKernel: concat.emit_concat,
     multi_output.MultiOutputPointwise: multi_output.emit_multi_output,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,9 +16,10 @@ from ferrule.runtime.cpu import CpuExecutable, GuardedExecutable
 from ferrule.runtime.system import instruction_sets, may_use_matrix_registers, usable_cores
 
 if TYPE_CHECKING:
-    from ferrule.ir import Graph, Node
+    from ferrule.ir import Graph, Node, Output
     from ferrule.lower.control import Region
     from ferrule.lower.steps import Plan
+    from ferrule.ops.opaque import Host
 
 
 class Cpu:
@@ -50,6 +52,11 @@ class Cpu:
         from ferrule.lower.support import supports
 
         return supports(node)
+
+    def expansion(self, op: Host, inputs: Sequence[Output]) -> Callable[..., Sequence[Output]] | None:
+        from ferrule.backends.cpu.routines.table import expansion
+
+        return expansion(op, inputs)
 
     def rewrite(self, graph: Graph) -> None:
         from ferrule.backends.cpu.planning import run_passes

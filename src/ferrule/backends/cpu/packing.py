@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ferrule.backends.cpu.kernels.gemm.saturation import take_out_extra_steps
 from ferrule.ir import Array
 from ferrule.runtime.weights import WeightSpace
 
@@ -19,6 +20,7 @@ class Weights:
     def __init__(self) -> None:
         self.space = WeightSpace()
         self.packed: dict[Hashable, tuple[Sequence[weakref.ref[Any]], Callable[[], Array | None]]] = {}
+        self.taken_out: dict[int, tuple[Array, tuple[Array, ...]]] = {}
 
     def panels(self, source: Array, tile: MicroTile, arrange: Callable[[Array], Array], form: Hashable) -> Array:
         """`arrange(source)`, which is (..., depth, columns), as (..., panels, depth / group, width * group).
@@ -51,6 +53,12 @@ class Weights:
             return result
 
         return self._once([packed, scales, zeros], (tile.arithmetic, tile.width), pack)
+
+    def extra_steps(self, panels: Array) -> tuple[Array, ...]:
+        """What `saturation.py` takes out of panels that were packed here. Only the first call changes them."""
+        if id(panels) not in self.taken_out:
+            self.taken_out[id(panels)] = panels, take_out_extra_steps(panels.reshape(panels.shape[-3:]))
+        return self.taken_out[id(panels)][1]
 
     def _once(self, sources: Sequence[Array], form: Hashable, make: Callable[[], Array]) -> Array:
         """An address names an array only for as long as the owner of that memory lives."""

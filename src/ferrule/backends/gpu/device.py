@@ -56,6 +56,9 @@ class Gpu(Accelerator):
             return None
         return f"it uses float64, which {self.target.processor} lacks (cl_khr_fp64); use float32 or the cpu device"
 
+    def expansion(self, op: object, inputs: object) -> None:
+        """Scripts are compiled only for CPUs."""
+
     def rewrite(self, graph: Graph) -> None:
         optimize(graph, widen=not self.rounds_each_op)
         rewrite(

@@ -29,6 +29,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ir.graph", "Parameter Result"),
     **_rows("ir.types", "OpaqueType TensorType"),
     **_rows("ops.derivatives", "ConvWeightGradient PoolWinners StopGradient Unpool"),
+    **_rows("ops.dynamic", "TrueFirst"),
     **_rows("ops.elementwise", "Bitcast Cast Elementwise RelaxedCast"),
     **_rows("ops.indexing", "Gather Scatter"),
     **_rows("ops.layers", "Attention Gelu LogSoftmax MaskedAttention Normalize Softmax"),

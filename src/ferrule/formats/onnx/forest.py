@@ -48,7 +48,8 @@ class Forest:
         require(self.roots.size > 0 and places.max() < count, "a tree leads to a node that it does not have")
         require(bool(np.all((self.targets >= 0) & (self.targets < self.target_count))), "a leaf has an unknown target")
         require(bool(np.all((self.features >= 0) & (self.modes <= MEMBER))), "a node has an unknown feature or mode")
-        self._require_acyclic()
+        if sum(map(len, self.levels())) != count:
+            raise ModelError("one of its trees has a cycle; export the model again")
         order = np.argsort(self.leaves, kind="stable")
         self.leaves, self.targets, self.weights = self.leaves[order], self.targets[order], self.weights[order]
         self.first_vote = np.searchsorted(self.leaves, np.arange(~places.min() + 2))
@@ -56,16 +57,16 @@ class Forest:
         self.feature_count = int(self.features.max(initial=-1)) + 1
         self.tracks_missing = bool(self.missing_is_true.any())
 
-    def _require_acyclic(self) -> None:
+    def levels(self) -> list[Array]:
+        """The branches, each in a later array than its parents. Those on or below a cycle are left out."""
         parents = np.bincount(self.children[self.children >= 0], minlength=len(self.children))
-        level = np.flatnonzero(parents == 0)
-        while level.size:
-            below = self.children[level]
+        levels = [np.flatnonzero(parents == 0)]
+        while levels[-1].size:
+            below = self.children[levels[-1]]
             level, edges = np.unique(below[below >= 0], return_counts=True)
             parents[level] -= edges
-            level = level[parents[level] == 0]
-        if parents.any():
-            raise ModelError("one of its trees has a cycle; export the model again")
+            levels.append(level[parents[level] == 0])
+        return levels
 
     def predict(self, x: Array) -> tuple[Array, Array]:
         """[samples, targets] of scores, and of whether any leaf voted for each."""

@@ -45,6 +45,7 @@ class BlockedAttention(AttentionKernel):
 
     tile: MicroTile
     is_active: Size
+    cap: float | None = None
 
 
 def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
@@ -111,6 +112,8 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
                 for j, each in enumerate(tops):
                     place = scores + ((key - top) * span + j * lanes)
                     score = place.load(lanes)
+                    if kernel.cap is not None:
+                        place.store(score := maths.tanh(score) * kernel.cap)
                     if mask is not None:
                         bias = emitter.at(mask, [*position, key, first + j * lanes]).load(
                             1 if mask.strides[-1] == 0 else lanes

@@ -40,6 +40,7 @@ class DecodeAttention(AttentionKernel):
     label = "DecodeAttention"
 
     is_active: Size
+    cap: float | None = None
 
 
 def emit_decode_attention(kernel: DecodeAttention, emitter: CpuEmitter) -> None:
@@ -55,6 +56,8 @@ def emit_decode_attention(kernel: DecodeAttention, emitter: CpuEmitter) -> None:
             queries[query * depth + index] = emitter.at(kernel.queries, [*position, query, index]).load() * kernel.scale
         with builder.loop(0, length) as key:
             for query, score in enumerate(_dot_products(emitter, queries, count, depth, kernel, [*position, key])):
+                if kernel.cap is not None:
+                    score = maths.tanh(score) * kernel.cap
                 if kernel.mask is not None:
                     score = masked(score, emitter.at(kernel.mask, [*position, query, key]).load(), kernel.selects)
                 rows[query][key] = score

@@ -17,7 +17,7 @@ from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View
-from ferrule.ops.layers import MaskedAttention
+from ferrule.ops.layers import CappedAttention, MaskedAttention
 
 
 def _query_span(count: Size, lanes: int, registers: int) -> int:
@@ -59,12 +59,13 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         op.scale,
         isinstance(op, MaskedAttention),
     )
+    cap = op.cap if isinstance(op, CappedAttention) else None
     # Where the keys are not the queries' own tokens, an open count of queries is often 1.
     is_single = if_zero(count - 1, 1, 0) if count == 1 or count != key_view.shape[-2] else 0
     if is_single != 1:
-        lowering.emit(BlockedAttention(*operands, tile, 1 - is_single))
+        lowering.emit(BlockedAttention(*operands, tile, 1 - is_single, cap))
     if is_single != 0:
-        lowering.emit(_grouped(DecodeAttention(*operands, is_single)))
+        lowering.emit(_grouped(DecodeAttention(*operands, is_single, cap)))
     return Formula.of(result).cast(value.dtype)
 
 

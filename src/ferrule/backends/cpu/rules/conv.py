@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,6 +30,8 @@ from ferrule.ops.windows import Windowed
 FEW_CHANNELS = 16
 # So few filters for each input channel would leave most lanes of a GEMM empty. The channels are repeated instead.
 FEW_FILTERS = 4
+# One more pass over an image costs as much as this many taps of a pool.
+TAPS_IN_A_PASS = 20
 
 
 def _repeated_channels(lowering: Lowering, pixels: Formula, count: int) -> Formula:
@@ -42,24 +43,40 @@ def _repeated_channels(lowering: Lowering, pixels: Formula, count: int) -> Formu
     return Formula.of(dense_view(copies.address.buffer, (*shape[:-1], shape[-1] * count)))
 
 
-def _lower_window(
-    lowering: Lowering, node: Node, window: Sequence[int], weights: View | None, combine: str, repeats: int = 1
+def _emit_window(
+    lowering: Lowering, op: Windowed, pixels: Formula, shape: Shape, window: Shape, weights: View | None, combine: str
 ) -> Formula:
-    op, value = node.op, node.output()
-    assert isinstance(op, Windowed)
-    order, dtype = channels_last(value.rank), register_type(value.dtype)
-    pixels = lowering.formulas[node.sources[0]].transposed(order).cast(dtype)
-    source = lowering.view(_repeated_channels(lowering, pixels, repeats), contiguous=-1)
-    result = temporary(dtype, permuted(value.shape, order))
-    lowering.emit(
-        DepthwiseWindow(Store.plain(result), source, tuple(window_axes(op, source, window)), weights, combine)
-    )
-    return channels_first(Formula.of(result)).cast(value.dtype)
+    """The pixels and the result have channels last."""
+    source, result = lowering.view(pixels, contiguous=-1), temporary(pixels.dtype, shape)
+    slides = tuple(window_axes(op, source, tuple(map(fixed, window))))
+    lowering.emit(DepthwiseWindow(Store.plain(result), source, slides, weights, combine))
+    return Formula.of(result)
+
+
+def _pixels(lowering: Lowering, node: Node) -> tuple[Formula, Shape]:
+    """The input and the result's shape, with channels last."""
+    value = node.output()
+    order = channels_last(value.rank)
+    pixels = lowering.formulas[node.sources[0]].transposed(order).cast(register_type(value.dtype))
+    return pixels, permuted(value.shape, order)
 
 
 def lower_pool(lowering: Lowering, node: Node) -> Formula:
-    assert isinstance(node.op, ops.Pool)
-    return _lower_window(lowering, node, node.op.window, None, node.op.combine)
+    """Windows that overlap much are pooled along one axis at a time."""
+    op, (pixels, shape) = node.op, _pixels(lowering, node)
+    assert isinstance(op, ops.Pool)
+    overlaps = [taps / stride for taps, stride in zip(op.window, op.strides, strict=True)]
+    axes = range(len(overlaps))
+    is_separable = math.prod(overlaps) > sum(overlaps) + TAPS_IN_A_PASS
+    for chosen in [[axis] for axis in axes] if is_separable else [axes]:
+        window, strides, before, after = (
+            tuple(values[axis] if axis in chosen else idle for axis in axes)
+            for values, idle in ((op.window, 1), (op.strides, 1), (op.before, 0), (op.after, 0))
+        )
+        part = replace(op, strides=strides, before=before, after=after)  # type: ignore[arg-type]
+        sizes = tuple(shape[axis] if axis - 1 in chosen else size for axis, size in enumerate(pixels.shape))
+        pixels = _emit_window(lowering, part, pixels, sizes, window, None, op.combine)
+    return channels_first(pixels).cast(node.output().dtype)
 
 
 def lower_conv(lowering: Lowering, node: Node) -> Formula:
@@ -73,7 +90,9 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
         taps = lowering.reshaped(lowering.formulas[node.sources[1]], (outputs, math.prod(window))).transposed((1, 0))
         array = lowering.constant_array(taps)
         factors = lowering.view(taps.cast(dtype), -1) if array is None else constant_view(array.astype(dtype, "C"))
-        return _lower_window(lowering, node, window, factors, "add", outputs // op.groups)
+        pixels, shape = _pixels(lowering, node)
+        pixels = _repeated_channels(lowering, pixels, outputs // op.groups)
+        return channels_first(_emit_window(lowering, op, pixels, shape, (*window,), factors, "add")).cast(value.dtype)
 
     order = channels_last(value.rank)
     shape, is_padded = permuted(value.shape, order), any(size != 0 for size in (*op.before, *op.after))
@@ -85,7 +104,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
         _emit_winograd(lowering, op, operands.left, weights, result)
     else:
         _emit_dense(lowering, op, operands, result)
-    sums = operands.corrected(Formula.of(result), lambda w: w.sum(tuple(range(1, w.ndim))))
+    sums = operands.corrected(lowering, Formula.of(result), lambda w: w.sum(tuple(range(1, w.ndim))))
     return channels_first(sums).cast(value.dtype)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 from ferrule.backends.cpu.kernels.gemm import amx
 from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, UNITS_A_THREAD, USUAL_THREADS, Blocking, Gemm
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
+from ferrule.backends.cpu.kernels.gemm.saturation import ExtraSteps
 from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
 from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
 from ferrule.ir import Array, DType, Node, Output, Shape, Size
@@ -25,6 +26,7 @@ from ferrule.lower.reductions import reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, temporary
 from ferrule.lower.windows import WindowAxis
+from ferrule.ops.integer import IntegerGemm
 from ferrule.ops.quantization import BlockProduct
 from ferrule.passes.queries import compact
 
@@ -123,7 +125,11 @@ def emit_gemm(
         # Pixels are many, or one for each image. Tokens come in any number.
         heights = (1, 2, 4) if not are_pixels else () if rows >= TYPICAL_ROWS else (1, 3) if rows > tile.rows else (1,)
         blocking = replace(blocking, short_heights=heights)
-    lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking))
+    extra = None
+    if tile.arithmetic.saturates:
+        firsts, steps, weights = lowering.device.weights.extra_steps(right.address.buffer.array)
+        extra = ExtraSteps(*(constant_view(x).address for x in (firsts, steps, weights))) if firsts[-1] else None
+    lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking, extra))
 
 
 def lower_matmul(lowering: Lowering, node: Node) -> Formula:
@@ -134,14 +140,17 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         return Formula.filled(shape, 0, value.dtype)
     rows = product(shape[:-1]) if len(right_shape) == 2 else shape[-2]
     operands = choose_operands(lowering, node, rows, may_group=True, is_padded=False)
+    if operands.weights is None and not isinstance(node.op, IntegerGemm):
+        sums = _multiply_variables(lowering, operands.left, operands.right.cast(operands.left.dtype), rows, shape)
+        return sums.cast(value.dtype)
     if operands.weights is None:
-        return _multiply_variables(lowering, operands.left, operands.right.cast(operands.left.dtype), rows, shape).cast(
-            value.dtype
-        )
-    tile = gemm_tile(lowering, operands.arithmetic, rows, shape[-1])
-    right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
+        tile = choose_tile(lowering.device.target, operands.arithmetic, shape[-1])
+        right = packed_each_run(lowering, operands.right, tile)
+    else:
+        tile = gemm_tile(lowering, operands.arithmetic, rows, shape[-1])
+        right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
     sums = _multiply(lowering, operands.left, right, tile, temporary(tile.arithmetic.sums, shape))
-    return operands.corrected(sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
+    return operands.corrected(lowering, sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
 
 
 def snug_tile(lowering: Lowering, dtype: DType, columns: Size) -> MicroTile:

@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
+from ferrule.backends.cpu.kernels.gemm.saturation import has_few_extra_steps
 from ferrule.backends.cpu.kernels.gemm.types import (
+    BYTE_PAIRS,
     GemmTypes,
     bfloat_arithmetic,
     byte_arithmetic,
@@ -22,7 +24,8 @@ from ferrule.ir.sizes import ceil_divide, hint
 from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, SHORT_FLOATS, register_type
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
-from ferrule.lower.views import View, temporary
+from ferrule.lower.reductions import reduced
+from ferrule.lower.views import View, dense_view, temporary
 from ferrule.ops import MatMul
 from ferrule.ops.integer import IntegerGemm, underlying_op
 
@@ -44,13 +47,15 @@ class Operands:
     # What stands for zero in `left`.
     padding: Any = 0
 
-    def corrected(self, sums: Formula, column_totals: Callable[[Array], Array]) -> Formula:
+    def corrected(self, lowering: Lowering, sums: Formula, column_totals: Callable[[Array], Array]) -> Formula:
         """The sums less the zero point's share, which is `zero` times each column's total of the weights."""
         if self.zero is None:
             return sums
-        assert self.weights is not None
-        totals = constant_formula(column_totals(self.weights).astype(INT32)).broadcast(sums.shape)
-        surplus = apply("multiply", INT32, [self.zero.cast(INT32).broadcast(sums.shape), totals])
+        if self.weights is None:
+            totals = reduced(lowering, self.right.cast(INT32), (len(self.right.shape) - 2,), "add")
+        else:
+            totals = constant_formula(column_totals(self.weights).astype(INT32))
+        surplus = apply("multiply", INT32, [self.zero.cast(INT32).broadcast(sums.shape), totals.broadcast(sums.shape)])
         return apply("subtract", INT32, [sums, surplus])
 
 
@@ -62,12 +67,13 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
     run = right.shape[-2 if isinstance(underlying_op(node.op), MatMul) else 1]
     if isinstance(node.op, IntegerGemm):
         zero = zeros[0] if not zeros[0].computes else Formula.of(lowering.stored(zeros[0]))
-        if weights is None:  # A single weight is written into the code.
+        if right.dtype == INT16 and weights is None:  # A single weight is written into the code.
             weights = np.broadcast_to(right.as_number(), right.shape)  # type: ignore[arg-type]
-        in_bytes = weights.min() >= -128 and weights.max() <= 127
+        in_bytes = weights is None or (weights.min() >= -128 and weights.max() <= 127)
         number = zero.as_number()
-        if in_bytes and has_byte_quads(device.target) and (number is not None or not is_padded):
-            arithmetic = byte_arithmetic(device.target, run)
+        in_quads = has_byte_quads(device.target)
+        if in_bytes and (number is not None or not is_padded) and (in_quads or _suits_pairs(lowering, node, weights)):
+            arithmetic = byte_arithmetic(device.target, run) if in_quads else BYTE_PAIRS
             padding = int(number or 0) - np.iinfo(zero.dtype).min + np.iinfo(arithmetic.rows).min
             left, zero = _shifted(left, arithmetic.rows), _shifted(zero, arithmetic.rows)
             return Operands(arithmetic, left, right, weights, zero, padding)
@@ -81,6 +87,16 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
         elif few_rows or (isinstance(node.op, MatMul) and weights.nbytes > LARGE_BYTES):
             arithmetic = replace(arithmetic, panels=lossless_type(weights, device.target.converts_halves))
     return Operands(arithmetic, left.cast(arithmetic.rows), right, weights)
+
+
+def _suits_pairs(lowering: Lowering, node: Node, weights: Array | None) -> bool:
+    """Whether to use `pmaddubsw`, which takes one matrix of constant weights."""
+    op, target = underlying_op(node.op), lowering.device.target
+    if weights is None or not target.has("avx2") or target.emulated:
+        return False
+    is_single = weights.ndim == 2 if isinstance(op, MatMul) else getattr(op, "groups", 1) == 1
+    columns = choose_tile(target, BYTE_PAIRS, weights.shape[-isinstance(op, MatMul)]).width
+    return is_single and has_few_extra_steps(weights, 0 if isinstance(op, MatMul) else 1, columns)
 
 
 def _shifted(formula: Formula, dtype: DType) -> Formula:
@@ -115,6 +131,8 @@ def packed_each_run(lowering: Lowering, matrix: Formula, tile: MicroTile) -> Vie
     """Panels of a matrix (..., depth, columns) that is not constant."""
     dtype = tile.arithmetic.panels
     matrix = matrix.cast(dtype)
+    if (group := tile.arithmetic.group) > 1:
+        return _packed_in_groups(lowering, matrix, group, tile.width)
     *batch, depth, columns = matrix.shape
     rank, whole, rest = len(matrix.shape), columns // tile.width, columns % tile.width
     packed = temporary(dtype, (*batch, ceil_divide(columns, tile.width), depth, tile.width))
@@ -127,3 +145,14 @@ def packed_each_run(lowering: Lowering, matrix: Formula, tile: MicroTile) -> Vie
     # If the columns are open there may be no last panel, but then it has no columns either.
     lowering.write(tail, target.narrowed(rank - 1, whole, 1).narrowed(rank, 0, rest))
     return packed
+
+
+def _packed_in_groups(lowering: Lowering, matrix: Formula, group: int, width: int) -> View:
+    """For dot-product instructions, which take `group` elements of each column together."""
+    *batch, depth, columns = matrix.shape
+    rank, steps, panels = len(batch), ceil_divide(depth, group), ceil_divide(columns, width)
+    if (spare := (steps * group - depth, panels * width - columns)) != (0, 0):
+        matrix = Formula.of(lowering.padded(matrix, (0,) * (rank + 2), (*(0,) * rank, *spare)))
+    parts = matrix.split(rank + 1, panels, width).split(rank, steps, group)
+    packed = lowering.stored(parts, [*range(rank), rank + 2, rank, rank + 3, rank + 1])
+    return dense_view(packed.address.buffer, (*batch, panels, steps, width * group))

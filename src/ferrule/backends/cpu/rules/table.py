@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from ferrule import ops
+from ferrule.backends.cpu.routines.selection import lower_true_first
+from ferrule.backends.cpu.routines.sorting import lower_arg_sort
 from ferrule.backends.cpu.rules import conv, conv_backward, matmul
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.scatter import lower_scatter
@@ -11,8 +13,9 @@ from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, LoweringRule
 from ferrule.lower.rules import COMMON_RULES
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
+from ferrule.ops.dynamic import TrueFirst
 from ferrule.ops.integer import IntegerGemm
-from ferrule.ops.layers import MaskedAttention
+from ferrule.ops.layers import CappedAttention, MaskedAttention
 from ferrule.ops.quantization import BlockProduct
 
 
@@ -36,6 +39,9 @@ RULES: dict[type, LoweringRule] = {
     PoolWinners: conv_backward.lower_winners,
     Unpool: conv_backward.lower_unpool,
     ops.Scatter: lower_scatter,
+    ops.ArgSort: lower_arg_sort,
+    TrueFirst: lower_true_first,
     ops.Attention: lower_attention,
     MaskedAttention: lower_attention,
+    CappedAttention: lower_attention,
 }

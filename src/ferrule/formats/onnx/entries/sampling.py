@@ -116,15 +116,16 @@ def deform_conv(
     offsets = widen(shaped(offsets, (batch, offset_group * taps * rank, *space), "the offsets"))
     offsets = ops.move_axis(ops.reshape(offsets, (batch, offset_group, 1, *geometry.window, rank, *space)), 3 + rank, 0)
     at = [offsets[axis] + ops.cast(place, offsets.dtype) for axis, place in enumerate(geometry.coordinates(space))]
-    leading = [positions(shape, 0), positions(shape, 1) * width + positions(shape, 2)]
-    columns = functools.reduce(ops.add, weighted_neighbors(widen(x), leading, at, "linear", "zeros"))
+    leading, planes = [positions(shape, axis) for axis in range(3)], ops.reshape(widen(x), (*shape[:3], *x.shape[2:]))
+    columns = functools.reduce(ops.add, weighted_neighbors(planes, leading, at, "linear", "zeros"))
     if mask is not None:
         mask = widen(shaped(mask, (batch, offset_group * taps, *space), "the mask"))
         columns = columns * ops.reshape(mask, (*shape[:2], 1, *shape[3:]))
 
-    depth = weights.shape[1] * taps
-    filters = ops.reshape(widen(weights), (group, _share(weights.shape[0], group, "the output channels"), depth))
-    result = filters @ ops.reshape(columns, (batch, group, depth, product(space)))
+    # With the taps as an axis of space, it is a plain convolution.
+    _share(weights.shape[0], group, "the output channels")
+    filters = ops.reshape(widen(weights), (*weights.shape[:2], taps, 1))
+    result = ops.conv(ops.reshape(columns, (batch, channels, taps, product(space))), filters, groups=group)
     return relaxed_cast(add_bias(ops.reshape(result, (batch, weights.shape[0], *space)), bias), x.dtype)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -146,10 +147,12 @@ def tokenizer(
 def _counts(x: Array, *, columns: dict[tuple[Any, ...], int], width: int, lengths: Sequence[int], skips: int) -> Array:
     counts = np.zeros((*x.shape[:-1], width), np.float32)
     for row, items in zip(np.atleast_2d(counts), np.atleast_2d(x).tolist(), strict=True):
+        found = [width]  # The column past the last is for unknown n-grams.
         for length in lengths:
             for step in range(1, min(skips + 1, len(items)) + 1 if length > 1 else 2):
                 grams = zip(*(items[place * step :] for place in range(length)), strict=False)
-                np.add.at(row, np.array([columns[gram] for gram in grams if gram in columns], np.intp), 1)
+                found += map(columns.get, grams, repeat(width))
+        row[:] = np.bincount(found, minlength=width + 1)[:width]
     return counts
 
 

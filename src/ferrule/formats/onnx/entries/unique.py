@@ -1,4 +1,4 @@
-"""Unique, which runs on the host."""
+"""Unique."""
 
 from __future__ import annotations
 

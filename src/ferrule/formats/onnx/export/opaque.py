@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from functools import partial
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -25,7 +23,7 @@ from ferrule.ir import DType, Output
 from ferrule.ir.node import ancestors
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING
 from ferrule.ops.elementwise import Elementwise
-from ferrule.ops.host_ops import HostCall
+from ferrule.ops.host_ops import as_partial
 from ferrule.ops.opaque import Deferred, Host, If, ImpureHost, Loop
 from ferrule.ops.random import UINT64, Keys
 
@@ -59,9 +57,7 @@ def opaque(scope: Scope, op: Deferred | Host, *inputs: Output) -> Written | Sequ
         seed = None if function.seed is None else float(function.seed)
         key = scope.emit("RandomUniform", shape=[1], dtype=NUMBERS[FLOAT64], high=2.0**53, seed=seed)
         return scope.cast(scope.emit("Squeeze", key), UINT64)
-    bound = partial(function.function, **function.settings) if isinstance(function, HostCall) else partial(function)
-    if isinstance(bound.func, MethodType):
-        bound = partial(bound.func.__func__, bound.func.__self__)
+    bound = as_partial(function)
     name = (word_for(bound.func) or ("", 0))[0]
     if name in _SAME_INPUTS:
         return scope.emit(_SAME_INPUTS[name], *inputs, **bound.keywords)

@@ -28,6 +28,7 @@ from ferrule.backends.cpu.kernels.gemm.microkernel import (
     RowSplit,
     widening_function,
 )
+from ferrule.backends.cpu.kernels.gemm.saturation import ExtraSteps
 from ferrule.codegen.formulas import EpilogueWriter, formula_cost
 from ferrule.codegen.loops import each_width, regroup
 from ferrule.codegen.slots import THREADS
@@ -77,6 +78,7 @@ class Gemm(Kernel):
     right: View
     tile: MicroTile
     blocking: Blocking
+    extra: ExtraSteps | None = None
 
     @property
     def description(self) -> str:
@@ -145,7 +147,7 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
     pieces = (ceil_divide(taps, plan.taps), ceil_divide(depth, plan.steps) if plan.steps else 1)
     is_whole = pieces == (1, 1)
 
-    table = emitter.scratch(INT64, most * taps)
+    table = emitter.scratch(INT64, most * taps + tile.rows)
     results = emitter.scratch(tile.arithmetic.sums, (tile.rows if is_whole else most) * span)
     split, listed = _row_split(kernel, emitter, rows), builder.variable(-1)
     panel_tiles = _PanelTiles(emitter, tile, split, columns, plan.chunk, plan.taps * (plan.steps or depth))
@@ -202,7 +204,31 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
                             ahead=tiles.fetch_share(following, size, taken, *turn),
                         )
                 with builder.when(builder.value(piece).equals(last_piece)):
+                    if kernel.extra is not None:
+                        listed_rows = table + (row - top)
+                        _add_extra_steps(kernel, panel_tiles.direct, listed_rows, tall, first_panel, count, sums)
                     sides.finish(item, row, tall, sums, chunk, span)
+
+
+def _add_extra_steps(
+    kernel: Gemm, tiles: MicroKernelTable, rows: Pointer, tall: Any, first_panel: Any, count: Any, sums: Pointer
+) -> None:
+    """Each is a tap of one step to the micro-kernel. `rows` is the tile's part of the table of row pointers."""
+    assert kernel.extra is not None
+    emitter, tile, plan, extra = tiles.emitter, kernel.tile, kernel.blocking, kernel.extra
+    builder, depth = emitter.builder, emitter.size(kernel.left.shape[-1] // tile.arithmetic.group)
+    table = emitter.scratch(INT64, (kernel.right.shape[-2] + 1) * 8)
+    with builder.loop(0, count) as index:
+        number = first_panel + index
+        first, end = (emitter.pointer(extra.firsts)[number + n] for n in (0, 1))
+        with builder.loop(first, end) as entry:
+            step = emitter.pointer(extra.steps)[entry]
+            pointers = (rows + step // depth * (plan.block * tile.rows)).load(tile.rows)
+            table[(entry - first) * 8] = pointers + step % depth * tile.row_step
+        with builder.when(end > first):
+            panel, results = emitter.pointer(extra.weights) + first * tile.panel_step, sums + index * tile.width
+            span = plan.chunk * tile.width
+            tiles.multiply(tall, table, 1, panel, results, span, number=number, adds=1, taps=(end - first, 8))
 
 
 def _row_split(kernel: Gemm, emitter: CpuEmitter, rows: Size) -> RowSplit:

@@ -80,6 +80,8 @@ def _shapes(target: Target, arithmetic: GemmTypes) -> list[tuple[int, int]]:
         return [(5, 4), (6, 3), (8, 2), (8, 1)]
     if target.registers >= 32:
         return [(6, 4), (8, 3), (8, 2), (8, 1)]
+    if arithmetic.saturates:  # A register of ones, too.
+        return [(5, 2), (8, 1)]
     # Dot products need a register of their own, which 4 by 3 does not leave.
     return [(6, 2), (8, 1)] if arithmetic.group > 1 else [(6, 2), (4, 3), (8, 1)]
 

@@ -33,6 +33,8 @@ class GemmTypes:
     block: int = 0
     bits: int = 0
     taken: int = 0
+    # Whether two products of bytes are first added in 16 bits, so that packing must keep their sum in that range.
+    saturates: bool = False
 
     @staticmethod
     def plain(dtype: DType) -> GemmTypes:
@@ -104,7 +106,11 @@ class GemmTypes:
                 f"llvm.aarch64.neon.{_NEON[self]}", result, total, *((a, b) if self.pairs_rows else (b, a))
             )
         if target.is_x86 and not target.emulated:
-            if self.rows == UINT8:
+            if self.saturates:
+                name = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}[bits]
+                a = builder.call(f"llvm.x86.{name}", (INT16, 2 * total.lanes), a, b)
+                b = builder.constant(1, INT16, a.lanes)
+            elif self.rows == UINT8:
                 return builder.call(f"llvm.x86.avx512.vpdpbusd.{bits}", result, total, a, b)
             if self.rows == BFLOAT16:
                 return builder.call(f"llvm.x86.avx512bf16.dpbf16ps.{bits}", result, total, a, b)
@@ -126,6 +132,8 @@ SINGLE_SHORTS = GemmTypes(INT32, INT16, INT16, taken=1)
 SIGNED_QUADS = GemmTypes(INT32, INT8, INT8)
 SIGNED_OCTETS = GemmTypes(INT32, INT8, INT8, taken=8)
 BFLOAT_QUADS = GemmTypes(FLOAT32, BFLOAT16, BFLOAT16, taken=4)
+# This one can, so `saturation.py` handles such pairs of weights apart.
+BYTE_PAIRS = GemmTypes(INT32, UINT8, INT8, saturates=True)
 
 _NEON = {
     SIGNED_QUADS: "sdot.v4i32.v16i8",
@@ -159,7 +167,7 @@ def _is_neon(target: Target) -> bool:
 def byte_arithmetic(target: Target, run: Size) -> GemmTypes:
     if not _is_neon(target):
         return BYTE_QUADS
-    return SIGNED_OCTETS if target.has("i8mm") and run % 8 == 0 else SIGNED_QUADS
+    return SIGNED_OCTETS if target.has("i8mm") and isinstance(run, int) and run % 8 == 0 else SIGNED_QUADS
 
 
 def bfloat_arithmetic(target: Target, run: Size) -> GemmTypes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ferrule import ops
 from ferrule.errors import ShapeError
@@ -154,8 +154,10 @@ class Attending:
     def result(self) -> Output:
         dtype = self.queries.dtype
         if self.softcap > 0 or self.sinks is not None or self.in_float64 or self.values.dtype != dtype:
-            weights = self.grouped(self.stages()[-1])
-            return relaxed_cast(self.ungrouped(weights @ self.grouped(ops.cast(self.values, weights.dtype))), dtype)
+            # Blind rows are cleared last, so that passes see an attention.
+            weights = self.grouped(replace(self, blind_rows=False).stages()[-1])
+            mixed = self.ungrouped(weights @ self.grouped(ops.cast(self.values, weights.dtype)))
+            return relaxed_cast(self.sighted(mixed), dtype)
         queries, keys, values = map(self.grouped, (self.queries, self.keys, self.values))
         mask = None if self.bias is None else self.grouped(ops.cast(self.bias, dtype))
         return self.sighted(self.ungrouped(ops.attention(queries, keys, values, self.factor, mask)))

@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 
-from ferrule.errors import RunError
+from ferrule.errors import RunError, ShapeError
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, DType, OpaqueType, Output, TensorType
 from ferrule.ir.sizes import fresh_symbol, product
@@ -99,7 +100,8 @@ def _key(value: Any) -> Any:
 
 
 def _looked_up(x: Array, *, table: Mapping[Any, Any], default: Any, dtype: DType) -> Array:
-    found = [table.get(_key(key), default) for key in x.ravel().tolist()]
+    keys = x.ravel().tolist()
+    found = list(map(table.get, map(_key, keys) if is_float(x.dtype) else keys, repeat(default)))
     if default is None and None in found:
         raise RunError(f"{x.flat[found.index(None)]!r} is not one of its categories")
     return np.array(found, dtype).reshape(x.shape)
@@ -175,8 +177,9 @@ def label_encoder(
 
 
 def _zipped(scores: Array, *, labels: list[Any]) -> list[dict[Any, float]]:
-    require(scores.shape[1] == len(labels), f"it has {len(labels)} labels for {scores.shape[1]} scores")
-    return [dict(zip(labels, row, strict=True)) for row in scores.tolist()]
+    if scores.shape[1] != len(labels):
+        raise ShapeError(f"it has {len(labels)} labels for {scores.shape[1]} scores")
+    return list(map(dict, map(zip, repeat(labels), scores.tolist())))
 
 
 @ml_op("ZipMap")

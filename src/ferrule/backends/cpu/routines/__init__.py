@@ -1,0 +1,1 @@
+"""Irregular ops on the CPU. Each module has scripts, and the graph or the lowering rule that calls them."""
