@@ -76,6 +76,11 @@ class BlockProduct(Composite):
         return x @ transpose(narrow(weights, 1, 0, x.shape[-1]))
 
 
+@dataclass(frozen=True)
+class IntegerBlockProduct(BlockProduct):
+    """A `BlockProduct` whose model allows a device to round each block of `x` to 8-bit integers with a scale."""
+
+
 def quantize(x: Output, scale: Output, zero: Output) -> Output:
     """`round(x / scale) + zero`, with ties to even, saturated to the type of `zero`."""
     return Quantize()(x, scale, zero)

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.comparing import compile_for
+from support.gemm import assert_rounds_only_the_rows
 from support.kernels import kernels_of
 from support.models import model_bytes
 
@@ -59,3 +60,13 @@ def test_a_product_of_two_inputs(kind, sizes, target, monkeypatch):
         ferrule.load(model_bytes(text)), target, monkeypatch, **feeds, p=np.uint8(9), q=np.array(99, kind)
     )
     assert {"Gemm int8", "Gemm int16"} & set(kernels)
+
+
+@pytest.mark.parametrize("target", ["host", "avx2", "avx512", "avx512-shaped"])
+@pytest.mark.parametrize(
+    ("bits", "block", "depth", "has_zeros"),
+    [(4, 32, 1400, False), (4, 128, 128, True), (8, 16, 50, True), (8, 64, 192, False), (2, 16, 64, True)],
+)
+def test_block_quantized_weights_on_integers(bits, block, depth, has_zeros, target, monkeypatch):
+    program = assert_rounds_only_the_rows(bits, block, depth, has_zeros, target, monkeypatch)
+    assert f"Gemm {bits}-bit by int8" in kernels_of(program, {"x": np.ones((1, depth), np.float32)})

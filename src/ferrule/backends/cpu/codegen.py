@@ -8,7 +8,7 @@ from typing import Any
 
 from ferrule.backends.cpu.emitter import Argument, CpuEmitter
 from ferrule.backends.cpu.kernels import attention, decode_attention, scatter, segments
-from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_backward, winograd
+from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_backward, winograd, winograd_1d
 from ferrule.backends.cpu.kernels.gemm import amx, driver
 from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
 from ferrule.backends.device import Progress
@@ -35,6 +35,7 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     amx.AmxGemm: amx.emit_amx_gemm,
     depthwise.DepthwiseWindow: depthwise.emit_depthwise_window,
     winograd.Winograd: winograd.emit_winograd,
+    winograd_1d.Winograd1d: winograd_1d.emit_winograd_1d,
     attention.BlockedAttention: attention.emit_attention,
     decode_attention.DecodeAttention: decode_attention.emit_decode_attention,
     Reduction: reduce.emit_reduction,

@@ -39,11 +39,9 @@ class Weights:
         def pack() -> Array:
             count, blocks, width = -(-len(packed) // tile.width), packed.shape[1], tile.width
             result, start = self.space.zeros((count, blocks, width * tile.arithmetic.column_step), packed.dtype), 0
-            for part in (
-                scales.astype(np.float32)[..., None],
-                zeros[..., None],
-                np.ascontiguousarray(packed).view("<u4"),
-            ):
+            parts = [scales.astype(tile.arithmetic.scales)[..., None], zeros[..., None]]
+            codes = _in_fours(np.ascontiguousarray(packed).view("<u4"), tile.arithmetic.bits)
+            for part in (*parts[: 1 + (tile.arithmetic.zero is None)], codes):
                 words = pad_axis(part, 0, width).reshape(count, width, blocks, -1).transpose(0, 2, 3, 1)
                 size = words[0, 0].nbytes
                 result[..., start : start + size] = (
@@ -83,6 +81,16 @@ class Weights:
         if columns % width:
             target[..., whole, : columns % width] = matrix[..., whole * width :]
         return packed
+
+
+def _in_fours(words: Array, bits: int) -> Array:
+    """Words of consecutive codes, rearranged so that one shift and mask gives four neighbours as bytes."""
+    if bits == 8:
+        return words
+    result = np.zeros_like(words)
+    for index in range(32 // bits):
+        result |= (words >> index * bits & (1 << bits) - 1) << index % 4 * 8 + index // 4 * bits
+    return result
 
 
 def _owner(array: Any) -> Any:

@@ -10,8 +10,8 @@ from ferrule.backends.cpu.kernels.pointwise.concat import fuse_concats
 from ferrule.backends.cpu.kernels.pointwise.multi_output import fuse_multi_output
 from ferrule.backends.cpu.packing import Weights
 from ferrule.backends.cpu.rules import group_norm
-from ferrule.backends.cpu.rules.conv import suits_winograd
 from ferrule.backends.cpu.rules.table import RULES, has_rule
+from ferrule.backends.cpu.rules.winograd import suits_winograd
 from ferrule.ir import Graph
 from ferrule.llvm.target import Target
 from ferrule.lower.control import Region

@@ -37,7 +37,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.opaque", "Deferred Host If ImpureHost Loop"),
     **_rows("ops.placement", "ConcatAt Reorg Requantize"),
     **_rows("ops.products", "MatMul"),
-    **_rows("ops.quantization", "BlockProduct Dequantize Quantize"),
+    **_rows("ops.quantization", "BlockProduct Dequantize IntegerBlockProduct Quantize"),
     **_rows("ops.random", "RandomKeys=Keys"),
     **_rows("ops.recurrence", "Cell=GraphCell Recurrence"),
     **_rows("ops.reduction", "ArgSort Cumulative Reduce"),

@@ -8,7 +8,7 @@ import pytest
 from support.arm import emulator
 from support.arm.emulator import arm_target, on_arm
 from support.comparing import compile_for, difference
-from support.gemm import convolved, extremes
+from support.gemm import assert_rounds_only_the_rows, convolved, extremes
 from support.models import floats
 
 import ferrule
@@ -111,3 +111,9 @@ def test_the_pool_orders_its_memory(processor, update):
     for text in (scheduler.worker(target), runner.runner(target)):
         atomics = r"\t(ld\w*xr|st\w*xr|ldar|ldapr|cas\w*|swp\w*|ldadd\w*|stadd\w*)\t"
         assert set(re.findall(atomics, jit.assembly(text, target))) == {"ldar", *update.split()}
+
+
+@on_each_processor
+@pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (8, True)])
+def test_block_quantized_weights_on_integers(bits, has_zeros, target, monkeypatch):
+    assert_rounds_only_the_rows(bits, 32, 100, has_zeros, target, monkeypatch)

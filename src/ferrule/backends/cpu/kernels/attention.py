@@ -2,7 +2,7 @@
 
     for each head and panel of NR queries (parallel):
         pack the scaled queries as a depth x NR panel
-        for each block of keys:
+        for each block of keys, except those at the ends that the mask hides (`key_ranges.py`):
             scores = keys @ panel (micro-kernel), plus the mask
             update each query's running maximum and sum, and rescale its results so far
             results += exp(scores).T @ values (micro-kernel)
@@ -14,20 +14,26 @@ softmax needs no horizontal reductions.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ferrule.backends.cpu.emitter import CpuEmitter
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, RowSplit, choose_tile
+from ferrule.backends.cpu.kernels.key_ranges import UNDERFLOW
 from ferrule.codegen.attention import masked
 from ferrule.codegen.formulas import EpilogueWriter
+from ferrule.codegen.reduce import across_lanes
 from ferrule.ir import Size
-from ferrule.ir.sizes import ceil_divide
-from ferrule.ir.types import FLOAT32, INT64
+from ferrule.ir.sizes import ceil_divide, fixed
+from ferrule.ir.types import FLOAT32, INT32, INT64
 from ferrule.llvm import maths
+from ferrule.llvm.builder import Pointer, Value, Variable
 from ferrule.lower.kernels import AttentionKernel
+from ferrule.lower.views import View, dense_strides
 
 # Keys in a block, whose scores and values stay in the nearest caches.
 BLOCK_KEYS = 96
@@ -46,6 +52,49 @@ class BlockedAttention(AttentionKernel):
     tile: MicroTile
     is_active: Size
     cap: float | None = None
+    # The results of `key_ranges`, as (*batch, panels, 2) and (*batch, panels).
+    ranges: tuple[View, View] | None = None
+
+
+def _largest(emitter: CpuEmitter, rows: Any, width: int, start: Callable[[Any], Pointer]) -> Value:
+    """The largest size of any element of some rows, or NaN."""
+    builder, lanes = emitter.builder, emitter.target.lanes()
+    top = builder.variable(builder.constant(0, INT32, lanes))
+
+    def add(row: Any, column: Any, count: int) -> None:
+        bits = builder.padded((start(row).of(INT32) + column).load(count), lanes)
+        top.value = builder.greatest(top.value, bits & 0x7FFFFFFF)
+
+    with builder.loop(0, rows) as row:
+        emitter.each_vector(width, lanes, partial(add, row), unroll=4)
+    return across_lanes("maximum", top.value).view(FLOAT32)
+
+
+def _key_range(
+    kernel: BlockedAttention,
+    emitter: CpuEmitter,
+    position: list[Any],
+    number: Any,
+    panel: Pointer,
+    head: Variable,
+    largest: Variable,
+) -> tuple[Value, Value]:
+    """The keys that cannot be skipped. `largest` remembers the largest element of the keys of `head`."""
+    assert kernel.ranges is not None
+    builder, (ranges, gaps), keys = emitter.builder, kernel.ranges, emitter.size(kernel.keys.shape[-2])
+    depth, width = fixed(kernel.keys.shape[-1]), fixed(kernel.store.view.shape[-1])
+    low, high = (builder.variable(emitter.at(ranges, [*position, number, end]).load()) for end in (0, 1))
+    with builder.when(high.value - low.value < keys):
+        with builder.when(head.value.differs(own := emitter.offset(position, dense_strides(ranges.shape[:-2])))):
+            of_keys = _largest(emitter, keys, depth, lambda key: emitter.at(kernel.keys, [*position, key]))
+            of_values = _largest(emitter, keys, width, lambda key: emitter.at(kernel.values, [*position, key]))
+            head.value, largest.value = own, of_keys + of_values * 0.0
+        bound = largest.value * _largest(emitter, 1, depth * kernel.tile.width, lambda _: panel) * float(depth)
+        with builder.when(
+            ~(bound * 4.0 + (UNDERFLOW + 4 * abs(kernel.cap or 0)) < emitter.at(gaps, [*position, number]).load())
+        ):
+            low.value, high.value = 0, keys
+    return low.value, high.value
 
 
 def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
@@ -69,7 +118,7 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
     query_split = RowSplit(emitter, mixed_rows, mixing)
     scoring_tiles = MicroKernelTable(emitter, tile, key_split.heights)
     mixing_tiles = MicroKernelTable(emitter, mixing, query_split.heights, width)
-    blocks = ceil_divide(keys, most)
+    head, largest = builder.variable(-1), builder.variable(builder.constant(0, FLOAT32))
     with builder.loop(0, span) as query:
         score_rows[query] = (scores + query).address()
 
@@ -96,8 +145,14 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
         ]
         sums = [builder.variable(builder.constant(0, FLOAT32, lanes)) for _ in range(tile.vectors)]
 
-        with builder.loop(0, emitter.size(blocks)) as block:
-            first_tile, end_tile = (n * key_split.count // emitter.size(blocks) for n in (block, block + 1))
+        skipped, tiles, blocks = 0, key_split.count, emitter.size(ceil_divide(keys, most))
+        if kernel.ranges is not None:
+            low, high = _key_range(kernel, emitter, position, number, panel, head, largest)
+            skipped = key_split.tile_of(low)
+            tiles = key_split.tile_of(builder.greatest(high, 1) - 1) + 1 - skipped
+            blocks = builder.least((tiles + (most // tile.rows - 1)) // (most // tile.rows), blocks)
+        with builder.loop(0, blocks) as block:
+            first_tile, end_tile = (n * tiles // blocks + skipped for n in (block, block + 1))
             top, bottom = key_split.start(first_tile), key_split.start(end_tile)
             with builder.loop(first_tile, end_tile) as index:
                 row = key_split.start(index)

@@ -9,15 +9,21 @@ from ferrule.backends.cpu.kernels.attention import BlockedAttention
 from ferrule.backends.cpu.kernels.decode_attention import MOST_QUERIES, DecodeAttention
 from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
+from ferrule.backends.cpu.kernels.key_ranges import key_ranges
 from ferrule.ir import Node, Size
-from ferrule.ir.sizes import ceil_divide, hint, if_zero
-from ferrule.ir.types import FLOAT32
+from ferrule.ir.sizes import ceil_divide, hint, if_zero, product
+from ferrule.ir.types import FLOAT32, INT64
 from ferrule.lower.attention import attention_result, head_sizes
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering
+from ferrule.lower.routines import emit_routine
 from ferrule.lower.steps import Store
-from ferrule.lower.views import View
+from ferrule.lower.views import View, dense_view, temporary
 from ferrule.ops.layers import CappedAttention, MaskedAttention
+from ferrule.ops.movement import with_size
+
+# A mask is searched for hidden keys if so many heads share it.
+LEAST_SHARING = 2
 
 
 def _query_span(count: Size, lanes: int, registers: int) -> int:
@@ -63,10 +69,39 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     # Where the keys are not the queries' own tokens, an open count of queries is often 1.
     is_single = if_zero(count - 1, 1, 0) if count == 1 or count != key_view.shape[-2] else 0
     if is_single != 1:
-        lowering.emit(BlockedAttention(*operands, tile, 1 - is_single, cap))
+        ranges = mask_view and _key_ranges(lowering, mask_view, tile.width, 1 - is_single)
+        lowering.emit(BlockedAttention(*operands, tile, 1 - is_single, cap, ranges))
     if is_single != 0:
         lowering.emit(_grouped(DecodeAttention(*operands, is_single, cap)))
     return Formula.of(result).cast(value.dtype)
+
+
+def _key_ranges(lowering: Lowering, mask: View, span: int, is_active: Size) -> tuple[View, View] | None:
+    """None if the mask is not worth a look: heads do not share it, or there are few keys."""
+    *batch, keys, queries = mask.shape
+    items = tuple(size if stride != 0 else 1 for size, stride in zip(batch, mask.strides, strict=False))
+    is_same_for_all = mask.strides[-1] == 0
+    is_shared = is_same_for_all or hint(product(batch)) >= LEAST_SHARING * hint(product(items))
+    if not is_shared or (isinstance(keys, int) and keys <= 2 * span):
+        return None
+    columns, lanes = (1, 1) if is_same_for_all else (queries, lowering.device.target.lanes())
+    flat = View(mask.address, (*items, keys, columns), mask.strides).reshaped((product(items), keys, columns))
+    if flat is None:
+        return None
+    panels = is_active * (1 if is_same_for_all else ceil_divide(queries, span))
+    places = [(key_ranges, flat, span, panels, part) for part in range(2)]  # Every layer has the same mask.
+    if places[0] not in lowering.copies:
+        results = [temporary(INT64, (flat.shape[0], panels, 2)), temporary(FLOAT32, (flat.shape[0], panels))]
+        emit_routine(
+            lowering, key_ranges, [Formula.of(flat)], results, span=1 if is_same_for_all else span, lanes=lanes
+        )
+        lowering.copies.update(zip(places, results, strict=True))
+    ranges, gaps = (lowering.copies[place] for place in places)
+    ranges, gaps = (dense_view(view.address.buffer, (*items, *view.shape[1:])) for view in (ranges, gaps))
+    ranges, gaps = (replace(view, shape=(*batch, *view.shape[len(batch) :])) for view in (ranges, gaps))
+    if is_same_for_all:
+        ranges, gaps = (replace(x, strides=with_size(x.strides, len(batch), 0)) for x in (ranges, gaps))
+    return ranges, gaps
 
 
 def _swapped(rank: int, axis: int) -> tuple[int, ...]:

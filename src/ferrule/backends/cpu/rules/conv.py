@@ -8,21 +8,19 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule import ops
-from ferrule.backends.cpu.kernels.conv import winograd
 from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
-from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
-from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.backends.cpu.packing import pad_axis
-from ferrule.backends.cpu.rules.matmul import CACHE_BYTES, emit_gemm, gemm_tile, snug_tile
+from ferrule.backends.cpu.rules.matmul import emit_gemm, gemm_tile, snug_tile
 from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
-from ferrule.ir import Array, Node, Output, Shape
-from ferrule.ir.sizes import fixed, hint, product
+from ferrule.backends.cpu.rules.winograd import emit_winograd, suits_winograd
+from ferrule.ir import Array, Node, Shape
+from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import FLOAT32, register_type
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, dense_view, permuted, temporary
-from ferrule.lower.windows import WindowAxis, channels_first, channels_last, window_axes
+from ferrule.lower.windows import channels_first, channels_last, window_axes
 from ferrule.ops.integer import underlying_op
 from ferrule.ops.windows import Windowed
 
@@ -101,7 +99,7 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     result, weights = temporary(operands.arithmetic.sums, shape), operands.weights
     may_transform = lowering.device.winograd and operands.left.dtype == FLOAT32 and suits_winograd(value)
     if may_transform and weights is not None and np.isfinite(weights).all():
-        _emit_winograd(lowering, op, operands.left, weights, result)
+        emit_winograd(lowering, op, operands.left, weights, result)
     else:
         _emit_dense(lowering, op, operands, result)
     sums = operands.corrected(lowering, Formula.of(result), lambda w: w.sum(tuple(range(1, w.ndim))))
@@ -145,33 +143,3 @@ def _emit_dense(lowering: Lowering, op: ops.Conv, operands: Operands, result: Vi
     left = View(source.address, (groups, *result.shape[:-1], depth), (depth * (groups > 1), *strides, 1))
     by_group = result.split(rank - 1, groups, outputs // groups).transposed((rank - 1, *range(rank - 1), rank))
     emit_gemm(lowering, by_group, left, right, tile, slides, operands.padding, are_pixels=True)
-
-
-def suits_winograd(value: Output) -> bool:
-    op, weights = value.op, value.node.sources[-1].shape
-    if not isinstance(op, ops.Conv):
-        return False
-    if (weights[2:], op.strides, op.dilations, op.groups) != ((3, 3), (1, 1), (1, 1), 1):
-        return False
-    batch, _, height, width = map(hint, value.shape)
-    # The transformed weights are four times as large, which a small image cannot pay for.
-    return min(map(hint, weights[:2])) >= 16 and batch * height * width >= 100 and min(height, width) >= 6
-
-
-def _emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: Array, result: View) -> None:
-    source = lowering.view(formula, contiguous=-1)
-    outputs, depth = weights.shape[:2]
-    tile = choose_tile(lowering.device.target, GemmTypes.plain(FLOAT32), outputs)
-    packed = packed_constant(lowering, weights, tile, winograd.transform_weights, "winograd")
-    rows, columns = (
-        WindowAxis(winograd.SIDE, winograd.RESULTS, 1, before, extent, step)
-        for before, extent, step in zip(op.before, source.shape[1:], source.strides[1:], strict=False)
-    )
-    block = min(max(CACHE_BYTES // (winograd.POINTS * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)
-    tile = tile.fetching()
-    zeros = constant_view(np.zeros(depth, FLOAT32)).address
-    direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 3, 1, 0).reshape(-1, outputs), "direct")
-    gains = constant_view(winograd.channel_gains(weights)).address
-    lowering.emit(
-        winograd.Winograd(Store.plain(result), source, (rows, columns), zeros, packed, direct, gains, tile, block)
-    )

@@ -17,9 +17,8 @@ from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.saturation import ExtraSteps
 from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
 from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
-from ferrule.ir import Array, DType, Node, Output, Shape, Size
+from ferrule.ir import DType, Node, Shape, Size
 from ferrule.ir.sizes import ceil_divide, fixed, hint, product
-from ferrule.ir.types import FLOAT32, register_type
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.reductions import reduced
@@ -27,8 +26,6 @@ from ferrule.lower.steps import Store
 from ferrule.lower.views import View, temporary
 from ferrule.lower.windows import WindowAxis
 from ferrule.ops.integer import IntegerGemm
-from ferrule.ops.quantization import BlockProduct
-from ferrule.passes.queries import compact
 
 # What a core may keep busy of its second-level cache, in bytes.
 CACHE_BYTES = 256 << 10
@@ -149,7 +146,7 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
     else:
         tile = gemm_tile(lowering, operands.arithmetic, rows, shape[-1])
         right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
-    sums = _multiply(lowering, operands.left, right, tile, temporary(tile.arithmetic.sums, shape))
+    sums = multiply_panels(lowering, operands.left, right, tile, temporary(tile.arithmetic.sums, shape))
     return operands.corrected(lowering, sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
 
 
@@ -170,7 +167,7 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
         if has_few_rows and is_large and isinstance(depth, int):
             return lowering.reshaped(_multiply_in_parts(lowering, lowering.reshaped(left, (rows, depth)), view), shape)
         if columns == view.strides[-2] == tile.width:
-            return _multiply(lowering, left, _as_panels(view, tile), tile, temporary(left.dtype, shape))
+            return multiply_panels(lowering, left, _as_panels(view, tile), tile, temporary(left.dtype, shape))
         if has_few_rows and columns % tile.lanes == 0:
             return _multiply_unpacked(lowering, left, view, temporary(left.dtype, shape))
     if view is not None and view.strides[0] == 1 and is_large and has_few_rows and hint(rows) >= tile.lanes // 2:
@@ -178,9 +175,9 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
         tile, result = snug_tile(lowering, left.dtype, rows), temporary(left.dtype, (columns, rows))
         panels = packed_each_run(lowering, lowering.reshaped(left, (rows, depth)).transposed((1, 0)), tile)
         return lowering.reshaped(
-            _multiply(lowering, right.transposed((1, 0)), panels, tile, result).transposed((1, 0)), shape
+            multiply_panels(lowering, right.transposed((1, 0)), panels, tile, result).transposed((1, 0)), shape
         )
-    return _multiply(lowering, left, packed_each_run(lowering, right, tile), tile, temporary(left.dtype, shape))
+    return multiply_panels(lowering, left, packed_each_run(lowering, right, tile), tile, temporary(left.dtype, shape))
 
 
 def _multiply_in_parts(lowering: Lowering, left: Formula, right: View) -> Formula:
@@ -202,7 +199,7 @@ def _multiply_unpacked(lowering: Lowering, left: Formula, right: View, result: V
     for start, count in [(0, columns - spare), *([(columns - lanes, lanes)] if spare else [])]:
         tile = replace(snug_tile(lowering, left.dtype, count), panel_step=None)
         panels = _as_panels(right.narrowed(len(right.shape) - 1, start, count), tile)
-        _multiply(lowering, left, panels, tile, result.narrowed(len(result.shape) - 1, start, count))
+        multiply_panels(lowering, left, panels, tile, result.narrowed(len(result.shape) - 1, start, count))
     return Formula.of(result)
 
 
@@ -210,34 +207,6 @@ def _as_panels(matrix: View, tile: MicroTile) -> View:
     *batch, depth, columns = matrix.shape
     shape = (*batch, ceil_divide(columns, tile.width), depth, tile.width)
     return View(matrix.address, shape, (*matrix.strides[:-2], tile.width, *matrix.strides[-2:]))
-
-
-def lower_block_product(lowering: Lowering, node: Node) -> Formula:
-    op, value = node.op, node.output()
-    assert isinstance(op, BlockProduct)
-    packed, scales, zeros = (_stored_array(source) for source in node.sources[1:])
-    arithmetic = GemmTypes(FLOAT32, FLOAT32, packed.dtype, packed.shape[-1] * 8 // op.bits, op.bits)
-    left = lowering.formulas[node.sources[0]].cast(FLOAT32)
-    left = left.broadcast((1, *left.shape))
-    tile = gemm_tile(lowering, arithmetic, product(value.shape[:-1]), len(packed))
-    right = constant_view(lowering.device.weights.coded_panels(packed, scales, zeros, tile))
-    sums = _multiply(lowering, left, right, tile, temporary(FLOAT32, (1, *value.shape)))
-    return lowering.reshaped(sums, value.shape).cast(value.dtype)
-
-
-def has_block_kernel(node: Node) -> bool:
-    """Whether a `BlockProduct` has stored weights in whole 32-bit words, and no blocks to spare."""
-    x, packed = node.sources[:2]
-    if register_type(x.dtype) != FLOAT32 or any(compact(source) is None for source in node.sources[1:]):
-        return False
-    assert isinstance(node.op, BlockProduct)
-    _, blocks, size = packed.static_shape
-    block, depth = size * 8 // node.op.bits, x.shape[-1]
-    return size % 4 == 0 and isinstance(depth, int) and 0 <= blocks * block - depth < min(block, blocks * block)
-
-
-def _stored_array(value: Output) -> Array:
-    return np.broadcast_to(np.asarray(compact(value)), value.static_shape)
 
 
 def gemm_tile(lowering: Lowering, arithmetic: GemmTypes, rows: Size, columns: Size) -> MicroTile:
@@ -259,7 +228,7 @@ def _transposed_in_place(left: Formula, tile: MicroTile, columns: Size) -> View 
     return view if is_cheap and isinstance(view.strides[-1], int) and view.strides[-1] > 1 else None
 
 
-def _multiply(lowering: Lowering, formula: Formula, right: View, tile: MicroTile, result: View) -> Formula:
+def multiply_panels(lowering: Lowering, formula: Formula, right: View, tile: MicroTile, result: View) -> Formula:
     shape, across = result.shape, _transposed_in_place(formula, tile, result.shape[-1])
     right = right.broadcast((*shape[:-2], *right.shape[-3:]))
     if (spare := -formula.shape[-1] % tile.arithmetic.group) != 0:

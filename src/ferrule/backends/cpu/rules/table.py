@@ -7,6 +7,7 @@ from ferrule.backends.cpu.routines.selection import lower_true_first
 from ferrule.backends.cpu.routines.sorting import lower_arg_sort
 from ferrule.backends.cpu.rules import conv, conv_backward, matmul
 from ferrule.backends.cpu.rules.attention import lower_attention
+from ferrule.backends.cpu.rules.block_product import has_block_kernel, lower_block_product
 from ferrule.backends.cpu.rules.scatter import lower_scatter
 from ferrule.ir import Node
 from ferrule.lower.formula import Formula
@@ -16,7 +17,7 @@ from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.dynamic import TrueFirst
 from ferrule.ops.integer import IntegerGemm
 from ferrule.ops.layers import CappedAttention, MaskedAttention
-from ferrule.ops.quantization import BlockProduct
+from ferrule.ops.quantization import BlockProduct, IntegerBlockProduct
 
 
 def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
@@ -25,13 +26,14 @@ def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
 
 
 def has_rule(node: Node) -> bool:
-    return matmul.has_block_kernel(node) if isinstance(node.op, BlockProduct) else type(node.op) in RULES
+    return has_block_kernel(node) if isinstance(node.op, BlockProduct) else type(node.op) in RULES
 
 
 RULES: dict[type, LoweringRule] = {
     **COMMON_RULES,
     IntegerGemm: lower_integer_gemm,
-    BlockProduct: matmul.lower_block_product,
+    BlockProduct: lower_block_product,
+    IntegerBlockProduct: lower_block_product,
     ops.MatMul: matmul.lower_matmul,
     ops.Conv: conv.lower_conv,
     ops.Pool: conv.lower_pool,

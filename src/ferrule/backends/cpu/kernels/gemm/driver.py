@@ -83,11 +83,14 @@ class Gemm(Kernel):
     @property
     def description(self) -> str:
         bits, dtype = self.tile.arithmetic.bits, self.right.dtype
+        if bits and self.left.dtype != FLOAT32:
+            return f"{self.label} {bits}-bit by int8"
         return self.label + (f" {bits}-bit" if bits else "" if dtype == FLOAT32 else f" {dtype.name}")
 
     @property
     def operations(self) -> Size:
-        return 2 * self.right.shape[-2] * self.tile.arithmetic.group * product(self.store.view.shape)
+        types = self.tile.arithmetic
+        return 2 * self.right.shape[-2] * (types.block or types.group) * product(self.store.view.shape)
 
 
 class GemmIndexer:

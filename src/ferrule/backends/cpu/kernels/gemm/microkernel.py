@@ -21,12 +21,13 @@ from functools import cache, partial
 from typing import Any
 
 from ferrule.backends.cpu.emitter import CpuEmitter
+from ferrule.backends.cpu.kernels.gemm.integer_blocks import multiply_block
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.codegen.formulas import CACHE_LINE
 from ferrule.codegen.scalar import memory_type
 from ferrule.ir import Size
 from ferrule.ir.sizes import ceil_divide, hint
-from ferrule.ir.types import FLOAT32, INT64, UINT8
+from ferrule.ir.types import FLOAT32, INT8, INT64, UINT8
 from ferrule.llvm.builder import Builder, Index, Pointer, Value
 from ferrule.llvm.target import Target
 
@@ -49,7 +50,7 @@ class MicroTile:
     # Elements between one step of the depth and the next: in a row, and in the panel (None if given at run time).
     row_step: int = 1
     panel_step: int | None = None
-    # Cache lines that it prefetches in each `UNROLL` steps.
+    # Cache lines that it prefetches in each `unroll` steps.
     fetches: int = 0
     # Panels are padded with zeros to a multiple of this many steps.
     step_multiple: int = 1
@@ -61,6 +62,10 @@ class MicroTile:
         return self.vectors * self.lanes
 
     @property
+    def unroll(self) -> int:
+        return 1 if self.arithmetic.block else UNROLL
+
+    @property
     def widened(self) -> MicroTile:
         """The tile that multiplies this one's panels once they are float32."""
         return replace(self, arithmetic=GemmTypes.plain(FLOAT32), row_step=1, panel_step=self.width)
@@ -68,12 +73,14 @@ class MicroTile:
     def fetching(self) -> MicroTile:
         """With enough prefetches to bring in one panel while it reads another. Tiles that share it slow their pace."""
         assert self.panel_step is not None
-        lines = UNROLL * self.panel_step * self.arithmetic.panels.itemsize / CACHE_LINE
+        lines = self.unroll * self.panel_step * self.arithmetic.panels.itemsize / CACHE_LINE
         return replace(self, fetches=min(math.ceil(lines), MOST_FETCHES))
 
 
 def _shapes(target: Target, arithmetic: GemmTypes) -> list[tuple[int, int]]:
     """Rows and vectors that fit the registers, the best first."""
+    if arithmetic.block and arithmetic.rows == INT8:  # Each sum has an integer and a float.
+        return [(6, 2), (8, 1)] if target.registers >= 32 else [(5, 1)]
     if arithmetic.pairs_rows:
         return [(4, 4), (4, 3), (6, 2), (8, 1)]
     if target.multiplies_by_lane:  # Each row holds a register of its next steps.
@@ -131,8 +138,8 @@ def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
     """The first `tile.vectors` of a panel that is `width` wide. `MicroKernelTable.multiply` describes the arguments."""
     builder, arithmetic = Builder(target, 12), tile.arithmetic
     table, depth, first, results, stride, adds, taps, pitch, skip, given_step, first_ahead, pace = builder.arguments
-    step, unroll = tile.panel_step or given_step, 1 if arithmetic.block else UNROLL
-    copies = min(ceil_divide(SUMS_IN_FLIGHT, tile.rows * tile.vectors), UNROLL)
+    step, unroll = tile.panel_step or given_step, tile.unroll
+    copies = min(ceil_divide(SUMS_IN_FLIGHT, tile.rows * tile.vectors), UNROLL if arithmetic.rows != INT8 else unroll)
     zero = builder.constant(0, arithmetic.sums, tile.lanes)
     # A register of sums is part of one row, or two columns of two rows.
     tall, wide = (ceil_divide(tile.rows, 2), 2 * tile.vectors) if arithmetic.pairs_rows else (tile.rows, tile.vectors)
@@ -151,7 +158,11 @@ def emit_microkernel(tile: MicroTile, width: int, target: Target) -> str:
             for _ in range(index, fetches, count):
                 builder.pointer(ahead.value, UINT8).prefetch(locality=2)
                 ahead.value += pace
-            arithmetic.read_step(columns + index * step, width, tile.lanes, tile.vectors, partial(accumulate, factors))
+            if arithmetic.block and arithmetic.rows == INT8:
+                multiply_block(arithmetic, [row + start * tile.row_step for row in rows], columns, width, next(turns))
+            else:
+                use = partial(accumulate, factors)
+                arithmetic.read_step(columns + index * step, width, tile.lanes, tile.vectors, use)
         panel.value = (columns + count * step).address()
 
     with builder.loop(0, taps) as tap:
@@ -217,6 +228,9 @@ class RowSplit:
 
     def start(self, number: Any) -> Any:
         return number * self.short + (0 if _is_zero(self.taller) else self.builder.least(number, self.taller))
+
+    def tile_of(self, row: Value) -> Value:
+        return self.builder.greatest(row // (self.short + 1), self.builder.greatest(row - self.taller, 0) // self.short)
 
     def height(self, number: Any) -> Any:
         if _is_zero(self.taller):
@@ -294,6 +308,6 @@ class MicroKernelTable:
     def fetch_share(self, start: Pointer, size: Any, steps: Any, turn: Any, turns: Any) -> tuple[Pointer, Index]:
         """The `ahead` of one of `turns` tiles that take `steps` steps each, and together fetch `size` bytes."""
         builder = self.emitter.builder
-        fetches = builder.greatest(steps // UNROLL * self.tile.fetches, 1)
+        fetches = builder.greatest(steps // self.tile.unroll * self.tile.fetches, 1)
         pace = builder.least((size + fetches * turns - 1) // (fetches * turns), CACHE_LINE)
         return start.of(UINT8) + turn * pace * fetches, pace

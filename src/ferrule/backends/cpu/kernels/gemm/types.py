@@ -12,6 +12,9 @@ from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, INT64, UINT8
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.llvm.target import Target
 
+# The bytes that follow each block of a row of int8.
+ROW_TRAILER = 8
+
 UseOfColumns = Callable[[Any, list[Value]], None]
 
 
@@ -24,7 +27,9 @@ class GemmTypes:
     take more or fewer.
 
     If `block` is set, B is block-quantised, and a step is that many codes of `bits` bits. The panel's bytes then hold a
-    float32 scale for each column, a zero point for each, and then 32-bit words of codes.
+    scale for each column, a zero point for each unless all are `zero`, and then 32-bit words of codes. A word's first
+    four codes are the low bits of its four bytes, and the next four lie above those. With `rows` of int8, see
+    `integer_blocks.py`.
     """
 
     sums: DType
@@ -33,6 +38,8 @@ class GemmTypes:
     block: int = 0
     bits: int = 0
     taken: int = 0
+    scales: DType = FLOAT32
+    zero: int | None = None
     # Whether two products of bytes are first added in 16 bits, so that packing must keep their sum in that range.
     saturates: bool = False
 
@@ -42,7 +49,9 @@ class GemmTypes:
 
     @property
     def group(self) -> int:
-        return self.block or self.taken or self.sums.itemsize // self.rows.itemsize
+        if self.block:
+            return self.block + ROW_TRAILER * (self.rows == INT8)
+        return self.taken or self.sums.itemsize // self.rows.itemsize
 
     @property
     def pairs_rows(self) -> bool:
@@ -52,7 +61,7 @@ class GemmTypes:
     @property
     def column_step(self) -> int:
         """The elements of a panel that one column takes in one step."""
-        return 5 + self.block * self.bits // 8 if self.block else self.group
+        return self.scales.itemsize + (self.zero is None) + self.block * self.bits // 8 if self.block else self.group
 
     @property
     def is_narrowed(self) -> bool:
@@ -76,15 +85,27 @@ class GemmTypes:
             return use(0, [self._load(panel + start * self.group, 2) for start in range(0, vectors * lanes, 2)])
         if not self.block:
             return use(0, [self._load(panel + start * self.group, lanes) for start in starts])
-        scales = [(panel.of(FLOAT32) + start).load(lanes) for start in starts]
-        zeros = [(panel + (4 * width + start)).load(lanes).to(INT32).to(FLOAT32) for start in starts]
-        offsets = [-(zero * scale) for zero, scale in zip(zeros, scales, strict=True)]
+        scales, zeros = self.scale_vectors(panel, starts, lanes), self.zero_points(panel, width, starts, lanes)
+        offsets = [-(zero.to(FLOAT32) * scale) for zero, scale in zip(zeros, scales, strict=True)]
         count = 32 // self.bits
         with builder.loop(0, self.block // count) as number:
-            words = [((panel + 5 * width).of(INT32) + (number * width + start)).load(lanes) for start in starts]
+            words = [(self.code_words(panel, width) + (number * width + start)).load(lanes) for start in starts]
             for index in range(count):
-                codes = [(word >> index * self.bits & (1 << self.bits) - 1).to(FLOAT32) for word in words]
+                shift = index % 4 * 8 + index // 4 * self.bits
+                codes = [(word >> shift & (1 << self.bits) - 1).to(FLOAT32) for word in words]
                 use(number * count + index, list(map(builder.multiply_add, codes, scales, offsets)))
+
+    def scale_vectors(self, panel: Pointer, starts: range, lanes: int) -> list[Value]:
+        scales = panel.of(scalar.memory_type(self.scales))
+        return [scalar.from_memory((scales + start).load(lanes), self.scales) for start in starts]
+
+    def zero_points(self, panel: Pointer, width: int, starts: range, lanes: int) -> list[Value]:
+        if self.zero is not None:
+            return [panel.builder.constant(self.zero, INT32, lanes) for _ in starts]
+        return [(panel + (self.scales.itemsize * width + start)).load(lanes).to(INT32) for start in starts]
+
+    def code_words(self, panel: Pointer, width: int) -> Pointer:
+        return (panel + (self.scales.itemsize + (self.zero is None)) * width).of(INT32)
 
     def _load(self, place: Pointer, lanes: int) -> Value:
         value = place.load(lanes * self.group)

@@ -27,7 +27,7 @@ from ferrule.ops.builders.pooling import average_pool
 from ferrule.ops.checks import normalize_axis, require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.movement import with_size
-from ferrule.ops.quantization import BlockProduct
+from ferrule.ops.quantization import BlockProduct, IntegerBlockProduct
 
 
 @onnx_op("MatMulIntegerToFloat", domain=MICROSOFT)
@@ -213,7 +213,7 @@ def matmul_with_packed_weights(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Output:
-    """`accuracy_level` is the least precision allowed for `x`, which keeps all of its own."""
+    """`accuracy_level` 4 lets `x` be rounded to int8. At any other it keeps its own precision."""
     refuse_options(weight_prepacked=weight_prepacked)
     _require_whole_codes(bits)
     require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
@@ -227,9 +227,8 @@ def matmul_with_packed_weights(
         zeros = ops.narrow(unpack_bytes(ops.reshape(zeros, (N, -1)), bits), 1, 0, blocks)
     if groups is None and zeros.dtype == UINT8 and block_size * bits % 8 == 0:
         packed = ops.reshape(packed, (N, blocks, block_size * bits // 8))
-        return plus(
-            BlockProduct(bits)(x, packed, *(ops.reshape(value, (N, blocks)) for value in (scales, zeros))), bias
-        )
+        op = (IntegerBlockProduct if accuracy_level == 4 else BlockProduct)(bits)
+        return plus(op(x, packed, *(ops.reshape(value, (N, blocks)) for value in (scales, zeros))), bias)
     codes = ops.reshape(unpack_bytes(packed, bits), (N, blocks, block_size))
     scales, zeros = (ops.reshape(value, (N, blocks, 1)) for value in (scales, zeros))
     if groups is not None:  # Each row of the weights names its block.
