@@ -9,7 +9,7 @@ from ferrule.version import __version__
 
 if TYPE_CHECKING:
     from ferrule import ops
-    from ferrule.api import compile, load, save
+    from ferrule.api import build, compile, load, save
     from ferrule.autodiff import grad
     from ferrule.compiler import Program
     from ferrule.compiler.validation import validate
@@ -19,7 +19,7 @@ else:
         __name__,
         {
             **{name: name for name in ("formats", "ops", "rewrite")},
-            **dict.fromkeys(["compile", "load", "save"], "api"),
+            **dict.fromkeys(["build", "compile", "load", "save"], "api"),
             "grad": "autodiff",
             "Program": "compiler",
             "validate": "compiler.validation",
@@ -38,6 +38,7 @@ __all__ = [
     "PartialShape",
     "Program",
     "__version__",
+    "build",
     "compile",
     "errors",
     "grad",

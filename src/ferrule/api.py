@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ferrule.compiler.model_files import source_in_file, source_through_cache
 from ferrule.compiler.options import Options
 from ferrule.compiler.program import Program
-from ferrule.compiler.request import Shapes
+from ferrule.compiler.request import Request, Shapes
 from ferrule.compiler.source import Source
 from ferrule.compiler.state import StatefulProgram
 from ferrule.errors import GraphError, ModelError
@@ -18,6 +18,7 @@ from ferrule.forking import no_fork
 from ferrule.formats.detection import format_for, format_of, head_of, is_ferrule
 
 if TYPE_CHECKING:
+    from ferrule.c_library.building import Library
     from ferrule.ir import Graph
 
 # Formats and graphs are imported when they are needed, since a session that starts from the cache needs neither.
@@ -114,15 +115,46 @@ def compile(
     too. `shapes` fixes sizes of inputs, except where it has a string. Any other size stays open. `state` names
     for some inputs an output that the program keeps, and feeds to that input in the next run.
     """
+    options = Options(device, threads, precision)
+    source = _source("compile", graph, outputs, state)
+    return (StatefulProgram if state else Program)(source, options).prepare(shapes)
+
+
+def build(
+    graph: Graph,
+    folder: str | os.PathLike[str],
+    *,
+    name: str | None = None,
+    target: str = "host",
+    precision: str = "full",
+    outputs: Sequence[str] | None = None,
+    shapes: Shapes | None = None,
+    state: Mapping[str, str] | None = None,
+    general: bool = False,
+) -> Library:
+    """Write `graph` into `folder` as a C library for Linux: an object file, a header, the weights and an example.
+
+    `name` starts the names of the files and functions, and defaults to the folder's. `target` is "host" or a family of
+    processors, such as "x86-64-avx2" or "aarch64-dotprod". With `general`, the code assumes nothing of open sizes that
+    the model does not require, and may be slower. The other options are those of `compile`.
+    """
+    with no_fork():
+        from ferrule.c_library.building import build_library
+        from ferrule.c_library.targets import device_for
+    device = device_for(target, half=Options(precision=precision).precision == "half")
+    source, request = _source("build", graph, outputs, state), Request(shapes or {}, is_general=general)
+    return build_library(source, bool(state), device, request, folder, name)
+
+
+def _source(caller: str, graph: Graph, outputs: Sequence[str] | None, state: Mapping[str, str] | None) -> Source:
     with no_fork():
         from ferrule.compiler.lazy_graph import source_of
         from ferrule.ir import Graph
     if not isinstance(graph, Graph):
-        raise GraphError(f"compile takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
-    source, options = source_of(graph), Options(device, threads, precision)
+        raise GraphError(f"{caller} takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
+    source = source_of(graph)
     if outputs is not None:
         names = [outputs] if isinstance(outputs, str) else list(outputs)
         names += [name for name in (state or {}).values() if name not in names]
         source = source.derived("with_outputs", names)
-    program = StatefulProgram(source.derived("with_state", dict(state)), options) if state else Program(source, options)
-    return program.prepare(shapes)
+    return source.derived("with_state", dict(state)) if state else source

@@ -1,6 +1,7 @@
 """The `ferrule` command: argument parsing and display only."""
 
 # Importing a command's module registers it.
+from ferrule.cli import build as build
 from ferrule.cli import convert as convert
 from ferrule.cli import devices as devices
 from ferrule.cli import inspect as inspect

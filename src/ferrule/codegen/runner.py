@@ -16,10 +16,11 @@ from ferrule.runtime.image import Image
 LARGEST = (1 << 63) - 1
 # What a step or a trip of a loop counts for against the budget, apart from its work. A launch takes longer.
 STEP_CYCLES, LAUNCH_CYCLES = 100, 10_000
-_WORD = struct.calcsize("P")
+# The words at which a tuple's items start, and at which an array has the address of its elements.
+TUPLE_ITEMS, ARRAY_DATA = (kind.__basicsize__ // struct.calcsize("P") for kind in (tuple, object))
 
 
-def _product(f: Builder, a: Value, b: Value) -> Value:
+def saturating_product(f: Builder, a: Value, b: Value) -> Value:
     f.declarations["declare {i64, i1} @llvm.smul.with.overflow.i64(i64, i64)"] = None
     pair = f.name(f"call {{i64, i1}} @llvm.smul.with.overflow.i64({a}, {b})")
     exact, overflows = f.field(pair, 0), f.field(pair, 1)
@@ -79,7 +80,7 @@ class _Runner:
             case Opcode.END:
                 self.stop(int(Status.DONE), f.constant(True, bool))
             case Opcode.MULTIPLY_ADD:
-                frame[words[1]] = f.intrinsic("sadd.sat", _product(f, slot(2), slot(3)), slot(4))
+                frame[words[1]] = f.intrinsic("sadd.sat", saturating_product(f, slot(2), slot(3)), slot(4))
             case Opcode.DIVIDE:
                 frame[words[1]] = _floor_quotient(f, slot(2), slot(3))
             case Opcode.MIN:
@@ -92,8 +93,8 @@ class _Runner:
                 frame[words[1]] = f.pointer(slot(2) + slot(3), INT64).load()
             case Opcode.ADDRESS:
                 # Asking Python for an array's address takes longer than a small model's whole run.
-                array = f.pointer(self.registers[words[2] + tuple.__basicsize__ // _WORD], INT64)
-                frame[words[1]] = array[object.__basicsize__ // _WORD]
+                array = f.pointer(self.registers[words[2] + TUPLE_ITEMS], INT64)
+                frame[words[1]] = array[ARRAY_DATA]
             case Opcode.JUMP_IF_ZERO:
                 with f.when(slot(1).equals(0)):
                     self.position.value = words[2]
@@ -115,7 +116,7 @@ class _Runner:
         f, frame, record = self.f, self.frame, self.table + position
         units = frame[record[Record.UNITS]]
         with f.when(units > 0):
-            cycles = f.least(f.greatest(_product(f, units, frame[record[Record.COST]]), 0), 1 << 48)
+            cycles = f.least(f.greatest(saturating_product(f, units, frame[record[Record.COST]]), 0), 1 << 48)
             is_shared = f.variable(0)
             with f.when(frame[Frame.BUDGET].equals(0)):
                 frame[Frame.STARTED] = self.clock()

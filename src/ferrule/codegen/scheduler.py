@@ -76,7 +76,7 @@ def _work(f: Builder, job: Pointer, thread: Index) -> None:
 
 
 def worker(target: Target) -> str:
-    """`main(worker)`, which never returns."""
+    """`main(worker)`, which returns only once the pool is closed."""
     f = Builder(target, 1)
     own = f.pointer(f.arguments[0], INT64)
     pool, thread, spins = f.pointer(own[Worker.POOL], INT64), own[Worker.NUMBER], f.variable(0)
@@ -98,6 +98,7 @@ def worker(target: Target) -> str:
                 must_wait.value = 1 - (own + Worker.ASLEEP).update_atomic("xchg", 0)
             with f.when(must_wait.value.equals(1)):
                 f.call_address(pool[Pool.ACQUIRE], own[Worker.LOCK], 1)
+                f.finish(0, (pool + Pool.IS_CLOSED).load_atomic().differs(0))
             spins.value = 0
     return f.text()
 

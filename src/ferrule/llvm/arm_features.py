@@ -6,7 +6,7 @@ import ctypes
 import sys
 
 # By LLVM's name: Linux's entry of the auxiliary vector (AT_HWCAP or AT_HWCAP2) and its bit, and the name on macOS.
-_FEATURES = {
+FEATURES = {
     "lse": (16, 8, "FEAT_LSE"),
     "dotprod": (16, 20, "FEAT_DotProd"),
     "i8mm": (26, 13, "FEAT_I8MM"),
@@ -29,5 +29,5 @@ def _is_present(entry: int, bit: int, name: str) -> bool:
 
 def host_features() -> str:
     """No kernel needs SVE, which a processor's name may imply where the system forbids it. Apple keeps x18."""
-    present = [name for name, where in _FEATURES.items() if _is_present(*where)]
+    present = [name for name, where in FEATURES.items() if _is_present(*where)]
     return ",".join(["+neon", *(f"+{name}" for name in present), "-sve", "-sme", "+reserve-x18"])

@@ -284,12 +284,15 @@ class Builder:
         self.arguments = [Value(self, INT64, 1, f"%a{index}") for index in range(arguments)]
 
     def text(self) -> str:
+        return "\n".join([self.definition("i64 @main"), *self.declarations, ""])
+
+    def definition(self, head: str) -> str:
         # Without the width attribute LLVM splits 512-bit vectors on processors that it thinks prefer 256.
         attributes = (
             f'nounwind "min-legal-vector-width"="{8 * self.target.vector_bytes}" "no-builtins" "no-stack-arg-probe"'
         )
-        header = f"define i64 @main({', '.join(map(str, self.arguments))}) {attributes} {{"
-        return "\n".join([header, *self.entry, *self.lines, "ret i64 0", "}", *self.declarations, ""])
+        header = f"define {head}({', '.join(map(str, self.arguments))}) {attributes} {{"
+        return "\n".join([header, *self.entry, *self.lines, "ret i64 0", "}"])
 
     def line(self, text: str) -> None:
         self.lines.append(text)

@@ -16,7 +16,7 @@ from ferrule.runtime.image import Image
 
 _X86_64, _AARCH64 = 62, 183
 _SHT_PROGBITS, _SHT_SYMTAB, _SHT_RELA, _SHF_ALLOC = 1, 2, 4, 2
-_STUB_BYTES = 16
+STUB_BYTES = 16
 
 _X86_RELATIVE = {2: "PC32", 4: "PLT32"}
 _X86_SLOT = {9: "GOTPCREL", 41: "GOTPCRELX", 42: "REX_GOTPCRELX"}
@@ -75,11 +75,11 @@ def link(contents: Sequence[bytes]) -> Image:
     objects = [_Object(content, image) for content in contents]
     relocations = [relocation for each in objects for relocation in each.relocations()]
     imports = list(dict.fromkeys(name for _, _, name, place, _ in relocations if place is None))
-    image += bytes(-len(image) % _STUB_BYTES)
-    stubs = {name: len(image) + _STUB_BYTES * number for number, name in enumerate(imports)}
-    slots = {name: len(image) + _STUB_BYTES * len(imports) + 8 * number for number, name in enumerate(imports)}
+    image += bytes(-len(image) % STUB_BYTES)
+    stubs = {name: len(image) + STUB_BYTES * number for number, name in enumerate(imports)}
+    slots = {name: len(image) + STUB_BYTES * len(imports) + 8 * number for number, name in enumerate(imports)}
     for name in imports:
-        image += _stub(objects[0].machine, slots[name] - stubs[name]).ljust(_STUB_BYTES, b"\0")
+        image += _stub(objects[0].machine, slots[name] - stubs[name]).ljust(STUB_BYTES, b"\0")
     image += bytes(8 * len(imports))
     for where, kind, name, place, addend in relocations:
         if objects[0].machine == _X86_64 and kind in _X86_SLOT and place is None:
@@ -88,6 +88,11 @@ def link(contents: Sequence[bytes]) -> Image:
             _relocate(image, objects[0].machine, kind, where, (stubs[name] if place is None else place) + addend)
     entries = [next(place for name, place in each.symbols if name == "main" and place is not None) for each in objects]
     return Image(bytes(image), tuple(entries), tuple(imports))
+
+
+def without_stubs(image: Image) -> bytes:
+    """The code and constants. Each import's stub is expected next, in order, `STUB_BYTES` apart."""
+    return image.content[: len(image.content) - (STUB_BYTES + 8) * len(image.imports)]
 
 
 def _stub(machine: int, distance: int) -> bytes:

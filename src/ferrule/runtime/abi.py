@@ -85,6 +85,8 @@ class Pool(IntEnum):
     """The state that threads share. What is written often has a cache line to itself."""
 
     ACQUIRE, RELEASE, YIELD, THREADS, CORES = range(5)
+    # Unless it is 0, a worker returns when it wakes.
+    IS_CLOSED = 5
     # A bit for each job that a caller holds.
     CALLERS = 16
     WORKERS = 32

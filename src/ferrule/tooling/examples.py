@@ -53,6 +53,14 @@ def complete_feeds(graph: Graph, given: Mapping[str, Any], shapes: Sequence[str]
     return feeds
 
 
+def fixed_shapes(graph: Graph, shapes: Sequence[str]) -> dict[str, Sequence[int | str]]:
+    """What `shapes`, spelt as for `complete_feeds`, say of each input. A string is a size that stays open."""
+    inputs = required_inputs(graph)
+    chosen, named = _requested(inputs, shapes)
+    partly = {name: _labels(value) for name, value in inputs.items() if named.keys() & _labels(value)}
+    return {**{name: [named.get(label, label) for label in labels] for name, labels in partly.items()}, **chosen}
+
+
 def _requested(inputs: Mapping[str, Output], shapes: Sequence[str]) -> tuple[dict[str, Sizes], dict[str, int]]:
     chosen: dict[str, Sizes] = {}
     named: dict[str, int] = {}
