@@ -143,7 +143,8 @@ def build(
         from ferrule.c_library.targets import device_for
     device = device_for(target, half=Options(precision=precision).precision == "half")
     source, request = _source("build", graph, outputs, state), Request(shapes or {}, is_general=general)
-    return build_library(source, bool(state), device, request, folder, name)
+    with no_fork():
+        return build_library(source, bool(state), device, request, folder, name)
 
 
 def _source(caller: str, graph: Graph, outputs: Sequence[str] | None, state: Mapping[str, str] | None) -> Source:

@@ -1,5 +1,6 @@
 """What `create` accepts, and what a library asks of the program around it."""
 
+import math
 import os
 from pathlib import Path
 
@@ -11,6 +12,9 @@ from support.models import floats
 import ferrule
 from ferrule import ops
 from ferrule.c_library.layout import Result
+from ferrule.runtime import cgroups
+from ferrule.runtime.abi import MAX_THREADS
+from ferrule.runtime.system import usable_cores
 
 
 def scaling(factors):
@@ -84,7 +88,10 @@ def test_two_libraries_in_one_program(tmp_path):
     source = Path(__file__).with_name("two_models.cpp")
     flags = *WARNINGS, "-std=c++11", "-fsanitize=address", f"-I{tmp_path}"
     command("g++", *flags, source, *objects, "-lm", "-pthread", "-o", tmp_path / "program")
-    assert command(str(tmp_path / "program"), cwd=tmp_path) == "done\n"
+    asked, default, ending = command(str(tmp_path / "program"), cwd=tmp_path).split()
+    assert (asked, ending) == ("4", "done")
+    if cgroups.cpu_quota() == math.inf:
+        assert int(default) == min(usable_cores(), MAX_THREADS)
 
 
 def test_the_object_has_no_writable_data_and_needs_only_the_c_library(tmp_path):

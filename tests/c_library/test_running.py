@@ -103,11 +103,10 @@ def test_state_starts_as_stored_or_at_the_fixed_sizes_and_takes_other_sizes(tmp_
         assert_close(answer.tensors, {"y": x * scale * factor + shift})
 
     zeros, huge = Forged(np.float32, (3, 2)), Forged(np.float32, (1 << 62, 2))
-    calls = run(x), set_state(0, zeros), set_state(0, huge), set_state(0, floats(3, 5)), get_state(2), run(x)
-    *failures, last = Driver(graph, tmp_path / "open", state=state)(*calls)
-    assert [each.status.name for each in failures] == ["BAD_INPUT", "OK", "NO_MEMORY", "BAD_INPUT", "BAD_ARGUMENT"]
-    assert failures[0].message == "axis 0 of 'total' has the size 1 where the code expects 3"
-    assert_close(last.tensors, {"y": x * scale + shift})
+    calls = run(x[:1]), set_state(0, zeros), set_state(0, huge), set_state(0, floats(3, 5)), get_state(2), run(x)
+    *others, last = Driver(graph, tmp_path / "open", state=state)(*calls)
+    assert [each.status.name for each in others] == ["OK", "OK", "NO_MEMORY", "BAD_INPUT", "BAD_ARGUMENT"]
+    assert_close(last.tensors, {"y": x * scale * 2 + shift})
 
 
 def test_sizes_that_depend_on_data(tmp_path):

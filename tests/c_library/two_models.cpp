@@ -76,10 +76,12 @@ int main() {
     assert(first_run(nullptr, &tensor, &tensor, nullptr) == FERRULE_BAD_ARGUMENT);
     first_destroy(nullptr);
 
-    int before = threads_alive();
-    assert(first_create("first.weights", 4, &model, nullptr) == FERRULE_OK && threads_alive() == before + 3);
-    first_destroy(model);
-    while (threads_alive() != before) std::this_thread::yield();  // A joined thread is listed a moment longer.
+    for (int threads : {4, 0}) {
+        assert(first_create("first.weights", threads, &model, nullptr) == FERRULE_OK);
+        printf("%d ", threads_alive());
+        first_destroy(model);
+        while (threads_alive() > 1) std::this_thread::yield();  // A joined thread is listed a moment longer.
+    }
 
     serve(true);
     std::thread one(serve, false), other(serve, false);

@@ -17,6 +17,7 @@ from ferrule.compiler.source import Source
 from ferrule.compiler.state import Link
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, TensorType
+from ferrule.ir.types import STRING
 from ferrule.lower.steps import Plan
 from ferrule.runtime.artifact import Artifact, Port
 
@@ -115,8 +116,9 @@ def _endpoints(kind: str, names: list[str], registers: Any, ports: Any) -> list[
     endpoints = [Endpoint(name, x.type, port) for name, x, port in zip(names, registers, ports, strict=True)]
     for name, type, port in endpoints:
         if port is None or port.dtype not in ELEMENT_TYPES or len(port.shape) > MAX_RANK:
+            found = "string data" if type.dtype == STRING else type
             raise UnsupportedError(
-                f"the {kind} {name!r} is {type}, and a library has only tensors of up to {MAX_RANK} axes "
+                f"the {kind} {name!r} is {found}, and a library has only tensors of up to {MAX_RANK} axes "
                 f"whose elements are {', '.join(ELEMENT_TYPES)}; change the model's {kind}s"
             )
     return endpoints

@@ -13,6 +13,8 @@ from ferrule.llvm.builder import Index, Pointer, Value
 from ferrule.llvm.module import Argument, Function, Module
 from ferrule.runtime.abi import MAX_THREADS, Job, Pool
 
+# O_RDONLY, O_CLOEXEC, and O_NONBLOCK so that a pipe is refused and not waited for.
+OPEN_FLAGS = 0x80000 | 0x800
 # Room for a `sem_t`, which takes at most four words, and then a `pthread_t`.
 THREAD_WORDS = 8
 # Each part has a pair of cache lines to start on.

@@ -38,7 +38,7 @@ def _create(context: Context, f: Function, loader: str, weights: Sequence[Value]
     refuse_null(f, error, model=place)
     f.words(place)[0] = 0
     refuse_null(f, error, weights=weights[0])
-    form = "%lld threads are not possible; give 1 or more, or 0 for every processor"
+    form = "%lld threads are not possible; give 1 or more, or 0 for every core"
     fail(f, asked < 0, error, Result.BAD_ARGUMENT, form, asked)
     attempt(f, "check_processor", error)
     attempt(f, "allocate", 8 * context.words, found := f.local(1), error)

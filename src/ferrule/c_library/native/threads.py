@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from ferrule.c_library.layout import Model
-from ferrule.c_library.native.handle import THREAD_WORDS, Context, Handle
+from ferrule.c_library.native.handle import OPEN_FLAGS, THREAD_WORDS, Context, Handle
+from ferrule.ir.types import UINT8
+from ferrule.llvm.module import Module
 from ferrule.runtime.abi import MAX_THREADS, Frame, Pool, Worker
 
 _SIG_SETMASK = 2
 # Of a `sigset_t` and of a `cpu_set_t`.
 _SET_WORDS = 16
 _THREAD = THREAD_WORDS - 1
+_TEXT_WORDS = 16
+_SIBLINGS = "/sys/devices/system/cpu/cpu%lld/topology/thread_siblings_list"
 
 
 def emit_threads(context: Context) -> None:
@@ -22,13 +26,7 @@ def emit_threads(context: Context) -> None:
         f.libc("pthread_sigmask", _SIG_SETMASK, before, 0)
         f.give(f.select(refusal.equals(0), 1, 0))
 
-    with context.module.function("thread_count", 1) as f:
-        (asked,), allowed, count = f.arguments, f.local(_SET_WORDS), f.variable(0)
-        f.finish(f.least(asked, MAX_THREADS), asked > 0)
-        f.finish(1, f.libc("sched_getaffinity", 0, 8 * _SET_WORDS, allowed, returns_int=True).differs(0))
-        with f.loop(0, _SET_WORDS) as word:
-            count.value += f.intrinsic("ctpop", allowed[word])
-        f.give(f.least(count.value, MAX_THREADS))
+    _emit_thread_count(context.module)
 
     # If the system refuses a thread, the pool has fewer.
     with context.module.function("start_workers", 2) as f:
@@ -56,3 +54,33 @@ def emit_threads(context: Context) -> None:
             f.libc("sem_post", own := handle.part("threads") + number * THREAD_WORDS)
             f.libc("pthread_join", own[_THREAD], 0)
             f.libc("sem_destroy", own)
+
+
+def _emit_thread_count(module: Module) -> None:
+    # `read_numbers(path, two words)` gives how many of them start the file.
+    with module.function("read_numbers", 2) as f:
+        (path, numbers), text = f.arguments, f.local(_TEXT_WORDS)
+        file = f.libc("open", path, OPEN_FLAGS, returns_int=True, fixed=2)
+        f.finish(0, file < 0)
+        text.of(UINT8)[f.greatest(f.libc("read", file, text, 8 * _TEXT_WORDS - 1), 0)] = 0
+        f.libc("close", file)
+        f.give(f.libc("sscanf", text, "%lld %lld", numbers, numbers + 8, returns_int=True, fixed=2))
+
+    # As `runtime.system.usable_cores`, but of quotas it knows only a container's own.
+    with module.function("thread_count", 1) as f:
+        (asked,), allowed, cores, count = f.arguments, f.local(_SET_WORDS), f.local(_SET_WORDS), f.variable(0)
+        path, numbers = f.local(_TEXT_WORDS), f.local(2)
+        f.finish(f.least(asked, MAX_THREADS), asked > 0)
+        f.finish(1, f.libc("sched_getaffinity", 0, 8 * _SET_WORDS, allowed, returns_int=True).differs(0))
+        f.libc("memset", cores, 0, 8 * _SET_WORDS)
+        with f.loop(0, 64 * _SET_WORDS) as number, f.when((allowed[number // 64] >> number % 64 & 1).equals(1)):
+            f.libc("snprintf", path, 8 * _TEXT_WORDS, _SIBLINGS, number, fixed=3)
+            is_known = f.own("read_numbers", path, numbers) > 0
+            first = f.select(is_known, numbers[0], number) % (64 * _SET_WORDS)
+            cores[first // 64] |= f.constant(1) << first % 64
+        with f.loop(0, _SET_WORDS) as word:
+            count.value += f.intrinsic("ctpop", cores[word])
+        with f.when(f.own("read_numbers", "/sys/fs/cgroup/cpu.max", numbers).equals(2)):
+            quota, period = numbers[0], f.greatest(numbers[1], 1)
+            count.value = f.least(count.value, (quota + period - 1) // period)
+        f.give(f.greatest(f.least(count.value, MAX_THREADS), 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from enum import IntEnum
 
 from ferrule.c_library.layout import Model, Result
-from ferrule.c_library.native.handle import Context, Handle, attempt, fail, say
+from ferrule.c_library.native.handle import OPEN_FLAGS, Context, Handle, attempt, fail, say
 from ferrule.c_library.weights_file import ALIGNMENT, HEADER_BYTES, MAGIC
 from ferrule.llvm.builder import Value
 from ferrule.llvm.module import Function
@@ -14,8 +14,7 @@ from ferrule.runtime.weights import BYTES_A_READER, MOST_READERS
 
 # Each piece is summed while it is in the cache.
 _PIECE_BYTES = 256 << 10
-# O_RDONLY, O_CLOEXEC, and O_NONBLOCK so that a pipe is refused and not waited for.
-_OPEN_FLAGS, _SEEK_END = 0x80000 | 0x800, 2
+_SEEK_END = 2
 
 
 class _Reading(IntEnum):
@@ -31,7 +30,7 @@ def emit_weights(context: Context) -> None:
     # `read_weights(handle, path, threads, error)`
     with context.module.function("read_weights", 4) as f:
         model, path, threads, error = f.arguments
-        file = f.libc("open", path, _OPEN_FLAGS, returns_int=True, fixed=2)
+        file = f.libc("open", path, OPEN_FLAGS, returns_int=True, fixed=2)
         fail(f, file < 0, error, Result.BAD_WEIGHTS, "%s cannot be opened: %m", path)
         result, header = f.variable(int(Result.BAD_WEIGHTS)), f.local(HEADER_BYTES // 8)
         with f.when((count := f.libc("pread", file, header, HEADER_BYTES, 0)) < 0):
