@@ -19,6 +19,8 @@ from workers import Worker, machine, medians
 NAMES = ["resnet50", "resnet50_int8", "minilm", "silero_vad"]
 STATE = {"silero_vad": {"state": "stateN"}}
 MOST_CODE_BYTES, MOST_MEMORY, MOST_START = 1e6, 1.1, 0.25
+# A process takes up to 2 MB before it has a model, which is over a tenth of any smaller one.
+LEAST_JUDGED_BYTES = 20e6
 # Both sides run the same code, so their medians differ by noise alone.
 MOST_RUN = 1.02
 
@@ -85,8 +87,7 @@ def measure(name: str, folder: Path, options: argparse.Namespace) -> list[str]:
         before, peak = (1024 * kilobytes for kilobytes in process.first)
     code = library.object.stat().st_size
     cells = [f"{code / 1e3:.0f}", *(f"{size / 1e6:.1f}" for size in (needed, peak, before))]
-    # What the process takes before it has a model would be most of a small one's figure.
-    limits = {"code": code < MOST_CODE_BYTES, "memory": peak - before <= MOST_MEMORY * needed}
+    limits = {"code": code < MOST_CODE_BYTES, "memory": needed < LEAST_JUDGED_BYTES or peak <= MOST_MEMORY * needed}
 
     if not options.sizes_only:
         with Process(*in_c) as process, Worker(on_python, name, options.threads) as worker:

@@ -70,7 +70,8 @@ class Tables:
 
     def _event(self, name: str, *details: Any) -> tuple[int, int, int]:
         """`runtime.executable` handles the same events in Python."""
-        match name, *details:
+        event: Any = name, *details
+        match event:
             case "reserve", block:
                 return Event.RESERVE, block, 0
             case "allocate", port:
@@ -78,9 +79,9 @@ class Tables:
             case "check", "room", [*_, int(slot)]:
                 return Event.MAKE_ROOM, slot, 0
             case "check", "guarded", [_, int(slot), *rest] if slot in self._axes:
-                name, axis = self._axes[slot]
-                message = [f"axis {axis} of {name!r} has the size ", slot, *rest]
-                return Event.FAIL, Result.BAD_INPUT, self._message(message)
+                input, axis = self._axes[slot]
+                subject = f"axis {axis} of {input!r} has the size "
+                return Event.FAIL, Result.BAD_INPUT, self._message([subject, slot, *rest])
             case "check", kind, message if kind != "room":
                 advice = [_NEEDS_GENERAL] if kind == "assumed" else []
                 return Event.FAIL, _RESULTS.get(kind, Result.UNSUPPORTED), self._message([*message, *advice])

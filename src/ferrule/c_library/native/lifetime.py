@@ -44,8 +44,8 @@ def _create(context: Context, f: Function, loader: str, weights: Sequence[Value]
     attempt(f, "allocate", 8 * context.words, found := f.local(1), error)
     model, threads = found[0], f.own("thread_count", asked)
     f.own("load", model)
-    for step in ((loader, model, *weights, threads, error), ("reset", model, error)):
-        with f.when((result := f.own(*step)).differs(Result.OK)):
+    for name, arguments in ((loader, [*weights, threads]), ("reset", [])):
+        with f.when((result := f.own(name, model, *arguments, error)).differs(Result.OK)):
             f.own("destroy", model)
             f.give(result)
     f.own("start_workers", model, threads)

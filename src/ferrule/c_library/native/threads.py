@@ -59,12 +59,12 @@ def emit_threads(context: Context) -> None:
 def _emit_thread_count(module: Module) -> None:
     # `read_numbers(path, two words)` gives how many of them start the file.
     with module.function("read_numbers", 2) as f:
-        (path, numbers), text = f.arguments, f.local(_TEXT_WORDS)
-        file = f.libc("open", path, OPEN_FLAGS, returns_int=True, fixed=2)
+        (name, place), text = f.arguments, f.local(_TEXT_WORDS)
+        file = f.libc("open", name, OPEN_FLAGS, returns_int=True, fixed=2)
         f.finish(0, file < 0)
         text.of(UINT8)[f.greatest(f.libc("read", file, text, 8 * _TEXT_WORDS - 1), 0)] = 0
         f.libc("close", file)
-        f.give(f.libc("sscanf", text, "%lld %lld", numbers, numbers + 8, returns_int=True, fixed=2))
+        f.give(f.libc("sscanf", text, "%lld %lld", place, place + 8, returns_int=True, fixed=2))
 
     # As `runtime.system.usable_cores`, but of quotas it knows only a container's own.
     with module.function("thread_count", 1) as f:

@@ -54,12 +54,12 @@ def emit_weights(context: Context) -> None:
         attempt(f, "take_weights", model, -1, memory, threads, "the memory", error)
 
     with context.module.function("check_header", 4) as f:
-        header, size, source, error = f.arguments
+        start, size, source, error = f.arguments
         whole, form = context.tables.weights.size, "%s does not hold weights that `ferrule build` wrote"
         fail(f, size < HEADER_BYTES, error, Result.BAD_WEIGHTS, form, source)
-        fail(f, _differs(f, header, len(MAGIC)), error, Result.BAD_WEIGHTS, form, source)
+        fail(f, _differs(f, start, len(MAGIC)), error, Result.BAD_WEIGHTS, form, source)
         form = "%s holds the weights of another build; use those that were written with %s.o"
-        fail(f, _differs(f, header, HEADER_BYTES), error, Result.BAD_WEIGHTS, form, source, context.name)
+        fail(f, _differs(f, start, HEADER_BYTES), error, Result.BAD_WEIGHTS, form, source, context.name)
         form = "%s has %lld bytes where the weights have %lld; copy them again"
         fail(f, size.differs(whole), error, Result.BAD_WEIGHTS, form, source, size, whole)
 
