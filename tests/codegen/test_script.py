@@ -83,8 +83,8 @@ def test_a_script_agrees_with_python(script, target, monkeypatch):
 
 
 def test_an_assertion_stops_the_run_and_says_what_it_found():
-    program = ferrule.compile(graph_of(small_only, "{value} is too large"))
-    with pytest.raises(RunError, match="77 is too large"):
+    program = ferrule.compile(graph_of(small_only, "it cannot take"))
+    with pytest.raises(RunError, match="it cannot take 77"):
         program.run({"x": np.array([[1, 77]])})
     assert program.run({"x": np.array([[1, 7]])})["y"].tolist() == [[1, 1]]
 

@@ -8,7 +8,7 @@ an element of an array becomes code. The subset:
     for i, j in parallel(a, b, cost=cycles)             is shared among threads; a kernel has exactly one
     x[i, j], x[i, j : j + 16]                           an element, or a vector along the last axis; nothing is checked
     np.empty(shape, dtype)                              memory that no other thread uses
-    assert condition, value                             stops the run with the routine's message
+    assert condition, value                             stops the run with the routine's message, which the integer ends
     min, max, abs, any, len, np.float32(x), a if c else b, and calls of other scripts, which are inlined
 
 Types promote as in NumPy, and a name keeps the type that it first had. `//` and `%` are for what is not negative. Both
@@ -42,7 +42,7 @@ from ferrule.llvm.builder import Pointer, Value, Variable, type_name
 from ferrule.lower.formula import ErrorSite, Formula
 from ferrule.lower.routines import RoutineKernel
 from ferrule.lower.views import dense_strides
-from ferrule.runtime.abi import FAILED_ASSERTION
+from ferrule.runtime.abi import FAILED_ASSERTION, FAILED_ON_VALUE
 
 # An array of at most this many elements is on the stack, where fixed indices make it registers.
 MOST_IN_REGISTERS = 16
@@ -153,7 +153,8 @@ class _Walker:
                 case ast.Assert(test, found):
                     assert self.site is not None, "a routine that asserts needs a message"
                     shown = self._as(0 if found is None else self.value(found), INT64)
-                    self.emitter.fail(~self._as(self._truth(test), BOOL), self.site, shown, FAILED_ASSERTION)
+                    kind = FAILED_ASSERTION if found is None else FAILED_ON_VALUE
+                    self.emitter.fail(~self._as(self._truth(test), BOOL), self.site, shown, kind)
                 case ast.Return(ast.expr() as value) if statement is self.script.body[-1]:
                     self.result = self.value(value)
                 case ast.Expr(value):

@@ -175,6 +175,10 @@ class Formula:
         candidates = [steps(load) for load in reversed(self.loads) if isinstance(load.source, Address)]
         return memory_order(self.shape, max(candidates, key=weight, default=(0,) * len(self.shape)))
 
+    def order_ending_in(self, axis: int) -> tuple[int, ...]:
+        """The natural order, with one axis moved to be the fastest."""
+        return tuple(sorted(self.natural_order(), key=lambda other: other == axis % len(self.shape)))
+
     def _axes_of(self, number: int) -> set[int]:
         axes: set[int] = set()
         wanted = {number}

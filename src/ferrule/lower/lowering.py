@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from ferrule.ir.constraints import Constraints
 from ferrule.ir.node import ancestors, originating
 from ferrule.ir.sizes import hint, known_facts, product, symbols_in
 from ferrule.ir.types import INT64, NATIVE_TYPES, is_float, is_integer
+from ferrule.lower.factored import Factored, factored
 from ferrule.lower.formula import ErrorSite, Formula, Load, apply
 from ferrule.lower.markers import Marker, Register
 from ferrule.lower.steps import SHORTEST_RUN, Kernel, Pointwise, Step, Store
@@ -33,6 +35,16 @@ MAX_TERMS = 96
 GATHERED_SHARE = 8
 
 _FUSIBLE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Gather)
+_KEEP_FACTORS = (ops.Elementwise, ops.Cast, ops.Reshape, ops.Transpose)
+
+
+def _stays_factored(value: Output, kept: Factored) -> bool:
+    """Whether its one reader can take it so, and it would otherwise be copied."""
+    (reader, *others), terms = value.consumers, len(kept.formula.terms)
+    if others or not isinstance(reader.node.op, _KEEP_FACTORS) or 0 in reader.node.output().shape or terms > MAX_TERMS:
+        return False
+    is_repeated = isinstance(reader.node.op, ops.Elementwise) and reader.node.output().shape != value.shape
+    return not is_repeated and kept.formula.reshaped(kept.shape) is None
 
 
 def _shared_values(nodes: Sequence[Node], results: Sequence[Output]) -> set[Output]:
@@ -63,6 +75,7 @@ class Lowering:
         # The model's nodes that a formula stands for, until a step takes them.
         self.unclaimed: dict[Output, tuple[str, ...]] = {}
         self.origins: tuple[str, ...] = ()
+        self.factored: dict[Output, Factored] = {}
         self.copies: dict[Hashable, View] = {}
         self.registers: dict[Output, Register] = {}
 
@@ -90,7 +103,13 @@ class Lowering:
             inherited = [origin for source in node.sources for origin in self.unclaimed.get(source, ())]
             self.origins, steps = tuple(dict.fromkeys([*inherited, *node.origins])), len(self.steps)
             with known_facts().recording(str(node)):
-                formulas = self._lower(node)
+                if (kept := self._in_factors(node)) is None:
+                    formulas = self._lower(node)
+                elif node.output() in shared or node.output() in results or not _stays_factored(node.output(), kept):
+                    formulas = [self.reshaped(kept.formula, kept.shape)]
+                else:
+                    self.factored[node.output()], self.unclaimed[node.output()] = kept, self.origins
+                    continue
             for value, formula in zip(node.outputs, formulas, strict=True):
                 if formula is None:
                     continue
@@ -131,8 +150,7 @@ class Lowering:
             return view
         if contiguous is None:
             return self.stored(formula)
-        rank = len(formula.shape)
-        return self.stored(formula, [*(axis for axis in range(rank) if axis != contiguous % rank), contiguous % rank])
+        return self.stored(formula, formula.order_ending_in(contiguous))
 
     def padded(self, formula: Formula, before: Shape, after: Shape, fill: Any = 0) -> View:
         """A row-major copy with a border."""
@@ -207,6 +225,45 @@ class Lowering:
 
     # One node
 
+    def _in_factors(self, node: Node) -> Factored | None:
+        """The node's result, if it is a reshape that would copy, or has an input that is still in factors.
+
+        Otherwise its inputs all have formulas afterwards.
+        """
+        op, waiting = node.op, [source for source in node.sources if source in self.factored]
+        if not isinstance(op, _KEEP_FACTORS) or not (waiting or isinstance(op, ops.Reshape)):
+            return None
+        shape, kept = node.output().shape, self.factored[waiting[0]] if waiting else None
+        if isinstance(op, ops.Reshape):
+            formula = kept.formula if kept else self.formulas[node.sources[0]]
+            kept = factored(formula, shape) if 0 not in shape and (kept or not formula.reshaped(shape)) else None
+        elif kept and isinstance(op, ops.Transpose):
+            kept = kept.transposed(op.order)
+        elif kept:
+            operands = [self._like(source, kept) for source in node.sources]
+            kept = replace(kept, formula=self._elementwise(node, operands))
+        if kept is None and waiting:
+            self._join_factors(waiting[0])
+        return kept
+
+    def _like(self, value: Output, like: Factored) -> Formula:
+        """A value that broadcasts to `like`, in the same factors."""
+        if value in self.factored and (same := self.factored[value].formula.reshaped(like.formula.shape)):
+            return same
+        self._join_factors(value)
+        return self.reshaped(self.broadcast(self.formulas[value], like.shape), like.formula.shape)
+
+    def _join_factors(self, value: Output) -> None:
+        if (kept := self.factored.pop(value, None)) is not None:
+            self.formulas[value] = self.reshaped(kept.formula, kept.shape)
+
+    def _elementwise(self, node: Node, operands: Sequence[Formula]) -> Formula:
+        op, dtype = node.op, node.output().dtype
+        if not isinstance(op, ops.Elementwise):
+            return apply("cast" if isinstance(op, ops.Cast) else "bitcast", dtype, operands)
+        divides = op.function in ("divide", "remainder", "modulo") and is_integer(dtype)
+        return apply(op.function, dtype, operands, ErrorSite(str(node)) if divides else None)
+
     def _lower(self, node: Node) -> Sequence[Formula | None]:
         op, value = node.op, node.output()
         if type(op) in self.region_rules:
@@ -230,12 +287,8 @@ class Lowering:
                 return Formula(shape, (Load(0, dense_strides(shape)),))
             case Sizes() | ShapeOf():
                 return self._sizes(op.values if isinstance(op, Sizes) else inputs[0].shape, shape)
-            case ops.Elementwise():
-                divides = op.function in ("divide", "remainder", "modulo") and is_integer(dtype)
-                operands = [self.broadcast(formula, shape) for formula in inputs]
-                return apply(op.function, dtype, operands, ErrorSite(str(node)) if divides else None)
-            case ops.Cast() | ops.Bitcast():
-                return apply("cast" if isinstance(op, ops.Cast) else "bitcast", dtype, inputs)
+            case ops.Elementwise() | ops.Cast() | ops.Bitcast():
+                return self._elementwise(node, [self.broadcast(formula, shape) for formula in inputs])
             case ops.Reshape():
                 return self.reshaped(inputs[0], shape)
             case ops.Transpose():

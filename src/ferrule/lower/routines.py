@@ -54,7 +54,7 @@ class Routine(Op):
     """What a device puts in the place of a host op. No file stores it.
 
     `types` gives the types of the results from those of the inputs. `failure` is the message for the script's
-    assertions, in which "{value}" stands for what was found.
+    assertions.
     """
 
     script: Any

@@ -10,7 +10,8 @@ import numpy as np
 from ferrule.errors import FerruleError
 from ferrule.ir import Node, Output
 from ferrule.ir.types import FLOAT32, SHORT_FLOATS
-from ferrule.ops.elementwise import Cast
+from ferrule.ops.elementwise import Cast, Elementwise
+from ferrule.ops.indexing import Gather
 from ferrule.ops.known import SMALL
 from ferrule.ops.movement import Broadcast, Concat, Reshape
 from ferrule.ops.products import MatMul
@@ -24,6 +25,8 @@ from ferrule.rewrite import Declined, Rule, anything, of, rule
 _ALWAYS_FOLDED = 4096
 _GROWTH, _GROWTH_BY_PADDING = 2, 16
 _LARGEST_GROWN = 1 << 26
+# Up to this size, a table such as attention's relative bias may grow as padding does.
+_LARGEST_TABLE = 1 << 19
 
 
 def _may_be_constant(value: Output) -> bool:
@@ -48,7 +51,8 @@ def folding(held: Callable[[Output], bool]) -> Rule:
         if held(root) or _widens_weights(root):
             return Declined("a later pass or a kernel needs it as it is")
         count, given = math.prod(root.static_shape), sum(array.size for array in arrays)
-        growth = _GROWTH_BY_PADDING if isinstance(op, Concat) else _GROWTH
+        is_small_table = isinstance(op, Gather | Elementwise) and count <= _LARGEST_TABLE
+        growth = _GROWTH_BY_PADDING if isinstance(op, Concat) or is_small_table else _GROWTH
         whole = [s.static_shape for s in sources]
         largest = max(count, *map(math.prod, whole))
         if largest > max(_ALWAYS_FOLDED, given, min(given * growth, _LARGEST_GROWN)):

@@ -19,6 +19,7 @@ from ferrule.passes.folding import (
 )
 from ferrule.passes.gelu import recognize_gelu
 from ferrule.passes.reorg import fold_reorg_into_conv
+from ferrule.passes.rolls import roll_in_place
 from ferrule.passes.slicing import slice_before_computing
 from ferrule.passes.widening import rounds_between_ops, widen_short_floats
 from ferrule.passes.windows import trim_window
@@ -43,7 +44,8 @@ def optimize(graph: Graph, widen: bool = True) -> None:
     rewrite(graph, [*basic, *norms.RULES, recognize_gelu, *attention.RULES, fold_reorg_into_conv])
     if widen:
         widen_short_floats(graph)
-    rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES, slice_before_computing])
+    late = [slice_before_computing, roll_in_place]
+    rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES, *late])
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:

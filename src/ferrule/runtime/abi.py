@@ -94,5 +94,6 @@ class Pool(IntEnum):
     SIZE = JOBS + Job.SIZE * MAX_CALLERS
 
 
-# What a failing kernel leaves in `Frame.EXTENT` if its site's label is the whole message. A division by zero leaves -1.
-FAILED_ASSERTION = -2
+# What a failing kernel leaves in `Frame.EXTENT` if its site's label is the whole message, or if `Frame.VALUE` ends it. A
+# division by zero leaves -1.
+FAILED_ASSERTION, FAILED_ON_VALUE = -2, -3

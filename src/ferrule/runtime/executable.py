@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from ferrule.errors import DivisionError, LimitError, RunError, ShapeError, index_error
-from ferrule.runtime.abi import FAILED_ASSERTION, Frame, Status
+from ferrule.runtime.abi import FAILED_ASSERTION, FAILED_ON_VALUE, Frame, Status
 from ferrule.runtime.artifact import Artifact, Port, StepRecord
 from ferrule.runtime.pool import load_scheduler
 from ferrule.runtime.values import content_digest, copied, dtype_named, is_array, on_host, row_major
@@ -281,8 +281,8 @@ class Executable(ABC):
 
 def step_error(step: StepRecord, site: int, value: int, extent: int) -> RunError:
     label, axis = step.sites[site]
-    if extent == FAILED_ASSERTION:
-        return RunError(label.replace("{value}", str(value)))
+    if extent in (FAILED_ASSERTION, FAILED_ON_VALUE):
+        return RunError(label if extent == FAILED_ASSERTION else f"{label} {value}")
     if extent < 0:
         return DivisionError(f"{label}: an integer was divided by zero")
     return index_error(value, axis, extent, f"{label}: ")

@@ -8,7 +8,7 @@ from ferrule.c_library.native.memory import swap
 from ferrule.c_library.native.tensors import bytes_from, copy_tensor
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.llvm.module import Function
-from ferrule.runtime.abi import Frame, Status
+from ferrule.runtime.abi import FAILED_ASSERTION, FAILED_ON_VALUE, Frame, Status
 from ferrule.runtime.executable import NO_BUDGET
 
 # The result of an attempt that had to move the state first.
@@ -69,6 +69,8 @@ def _report_site(context: Context, f: Function, frame: Pointer, error: Value) ->
         f.when(site[0].equals(frame[Frame.RECORD]) & site[1].equals(frame[Frame.SITE])),
     ):
         label, value, extent = text_at(f, site[2]), frame[Frame.VALUE], frame[Frame.EXTENT]
+        fail(f, extent.equals(FAILED_ASSERTION), error, Result.RUN_FAILED, "%s", label)
+        fail(f, extent.equals(FAILED_ON_VALUE), error, Result.RUN_FAILED, "%s %lld", label, value)
         fail(f, extent < 0, error, Result.RUN_FAILED, "%s: an integer was divided by zero", label)
         form = "%s: got index %lld, but axis %lld has %lld entries"
         fail(f, extent >= 0, error, Result.RUN_FAILED, form, label, value, site[3], extent)

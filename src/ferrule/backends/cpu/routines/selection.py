@@ -82,7 +82,7 @@ def places_among(x: Output, keys: Array, must_find: bool = False) -> Output:
         direct[0], direct[1 + (table - table[0])] = table[0], np.arange(1, keys.size + 1)
         table = direct
     inputs = [ops.reshape(x, [product(x.shape)]), ops.Constant(table)()]
-    failure = "{value} is not one of its categories" * must_find
+    failure = "none of its categories is" * must_find
     return ops.reshape(routine(search, _one_place_each, inputs, failure, span=span, must_find=must_find)[0], x.shape)
 
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from ferrule import ops
 from ferrule.backends.cpu.kernels.attention import BlockedAttention
 from ferrule.backends.cpu.kernels.decode_attention import MOST_QUERIES, DecodeAttention
@@ -15,7 +17,7 @@ from ferrule.ir.sizes import ceil_divide, hint, if_zero, product
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.lower.attention import attention_result, head_sizes
 from ferrule.lower.formula import Formula
-from ferrule.lower.lowering import Lowering
+from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.routines import emit_routine
 from ferrule.lower.steps import Store
 from ferrule.lower.views import View, dense_view, temporary
@@ -43,8 +45,7 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     if (sizes := head_sizes(node)) is None or 0 in keys.shape or 0 in values.shape:
         return None
     if spare := -sizes[1] % lanes:
-        none = (0,) * len(values.shape)
-        values = Formula.of(lowering.padded(values, none, (*none[1:], spare)))
+        values = Formula.of(lowering.stored(values, values.order_ending_in(-1), slack=spare))
     views = [lowering.view(queries), lowering.view(keys, contiguous=-1), lowering.view(values, contiguous=-1)]
     query_view, key_view, value_view = (view.broadcast((*batch, *view.shape[-2:])) for view in views)
     result, mask_view = attention_result(FLOAT32, value.shape), None
@@ -54,7 +55,7 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
         if all(load.strides[-1] == 0 for load in mask.loads):
             mask_view = lowering.view(mask.sliced(rank - 1, 0, 1))
         else:
-            mask_view = lowering.stored(mask.broadcast((*mask.shape[:-1], count)), range(rank), slack=tile.width)
+            mask_view = _row_major(lowering, mask.broadcast((*mask.shape[:-1], count)), slack=tile.width)
         mask_view = mask_view.broadcast((*batch, key_view.shape[-2], count))
     operands = (
         Store.plain(result),
@@ -74,6 +75,16 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     if is_single != 0:
         lowering.emit(_grouped(DecodeAttention(*operands, is_single, cap)))
     return Formula.of(result).cast(value.dtype)
+
+
+def _row_major(lowering: Lowering, mask: Formula, slack: int) -> View:
+    """A constant mask is rearranged now, and not on every run."""
+    if (array := lowering.constant_array(mask)) is None or 0 in array.strides[-2:]:
+        return lowering.stored(mask, range(len(mask.shape)), slack)
+    if (key := (_row_major, mask, slack)) not in lowering.copies:
+        flat = np.concatenate([array.ravel(), np.zeros(slack, array.dtype)], dtype=FLOAT32)
+        lowering.copies[key] = dense_view(constant_view(flat).address.buffer, mask.shape)
+    return lowering.copies[key]
 
 
 def _key_ranges(lowering: Lowering, mask: View, span: int, is_active: Size) -> tuple[View, View] | None:

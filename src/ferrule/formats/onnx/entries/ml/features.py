@@ -103,7 +103,7 @@ def _looked_up(x: Array, *, table: Mapping[Any, Any], default: Any, dtype: DType
     keys = x.ravel().tolist()
     found = list(map(table.get, map(_key, keys) if is_float(x.dtype) else keys, repeat(default)))
     if default is None and None in found:
-        raise RunError(f"{x.flat[found.index(None)]!r} is not one of its categories")
+        raise RunError(f"none of its categories is {keys[found.index(None)]!r}")
     return np.array(found, dtype).reshape(x.shape)
 
 
