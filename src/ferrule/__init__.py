@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ferrule.autodiff import grad
     from ferrule.compiler import Program
     from ferrule.compiler.validation import validate
+    from ferrule.generation import TextGenerator
     from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
 else:
     __getattr__, __dir__ = lazy_names(
@@ -22,6 +23,7 @@ else:
             **dict.fromkeys(["compile", "load", "save"], "api"),
             "grad": "autodiff",
             "Program": "compiler",
+            "TextGenerator": "generation",
             "validate": "compiler.validation",
             **dict.fromkeys(["Dimension", "Graph", "Input", "Node", "Output", "PartialShape", "parameter"], "ir"),
         },
@@ -37,6 +39,7 @@ __all__ = [
     "Output",
     "PartialShape",
     "Program",
+    "TextGenerator",
     "__version__",
     "compile",
     "errors",

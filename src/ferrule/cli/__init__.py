@@ -3,6 +3,7 @@
 # Importing a command's module registers it.
 from ferrule.cli import convert as convert
 from ferrule.cli import devices as devices
+from ferrule.cli import generate as generate
 from ferrule.cli import inspect as inspect
 from ferrule.cli import tune as tune
 from ferrule.cli import warm as warm

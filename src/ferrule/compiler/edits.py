@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from ferrule import ops
+from ferrule.compiler.decoder_step import as_decoder_step as as_decoder_step
 from ferrule.compiler.feeds import unknown_name
 from ferrule.compiler.interface import input_types
 from ferrule.compiler.state import Link
@@ -15,6 +16,7 @@ from ferrule.ir import Graph, Output, Parameter, TensorType, parameter
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.sizes import Size, Symbol, as_symbol, fresh_symbol, symbols_in
 from ferrule.ops.movement import with_size
+from ferrule.ops.opaque import If
 from ferrule.ops.sources import Constant
 from ferrule.ops.state import Append
 
@@ -77,6 +79,10 @@ def _link(graph: Graph, name: str, index: int, capacity: Size) -> Link:
     old, result = graph.inputs[name], graph.results[index]
     assert isinstance(old.op, Parameter)
     new, link = result.sources[0], Link(name, f"next {name}", tuple(input_types([old.op])[name]))
+    if isinstance(new.op, If):
+        # A merged decoder's later steps return an empty constant in place of the encoder's cache.
+        given = [region.output_values[new.index].op for region in new.op.regions]
+        return link._replace(skips_empty=any(isinstance(op, Constant) and not op.value.size for op in given))
     if not isinstance(new.op, ops.Concat) or new.node.sources[0] != old or len(new.node.sources) < 2:
         return link
     axis, length = new.op.axis, old.shape[new.op.axis]

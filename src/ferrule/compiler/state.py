@@ -31,12 +31,16 @@ LEAST_CAPACITY = 256
 
 
 class Link(NamedTuple):
-    """An input and the output that feeds it. If it grows along `axis`, an empty input's first size gives its length."""
+    """An input and the output that feeds it. If it grows along `axis`, an empty input's first size gives its length.
+
+    With `skips_empty`, an empty output means that the state stays as it is.
+    """
 
     input: str
     output: str
     type: Any
     axis: int | None = None
+    skips_empty: bool = False
 
     @property
     def marker(self) -> str:
@@ -72,8 +76,9 @@ class StatefulProgram(Program):
     def __init__(self, source: Source, options: Options) -> None:
         super().__init__(source, options)
         rows = source.interface.metadata["state"]
-        self._links = [Link(input, output, InputType(*type), axis) for input, output, type, axis in rows]
+        self._links = [Link(input, output, InputType(*type), *rest) for input, output, type, *rest in rows]
         self._growing = [link for link in self._links if link.axis is not None]
+        self._skipping = [link.input for link in self._links if link.skips_empty]
         self._turn = threading.RLock()
         _programs.add(self)
         self._held: dict[str, Any] = {}
@@ -118,6 +123,9 @@ class StatefulProgram(Program):
                     if isinstance(value, DeviceArray):
                         value.check()
             new = {link.input: results.pop(link.output) for link in self._links}
+            for name in self._skipping:
+                if 0 in new[name].shape and name in held:
+                    del new[name]
             ends = [len(held[link.marker]) + new[link.input].shape[link.axis] for link in self._growing]
             if ends and max(ends) >= self._growing[0].capacity(held):
                 self._make_room(held, max(ends))

@@ -28,6 +28,18 @@ def locate(model: str) -> Path:
     return path
 
 
+def optional_file(repository: str, file: str) -> Path | None:
+    """A file that a repository may lack. Offline, one that was never fetched counts as lacking."""
+    try:
+        return _download(repository, file)
+    except MissingFileError as error:
+        from huggingface_hub.errors import EntryNotFoundError
+
+        if isinstance(error.__context__, EntryNotFoundError):
+            return None
+        raise
+
+
 def _download(repository: str, file: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download

@@ -42,7 +42,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.reduction", "ArgSort Cumulative Reduce"),
     **_rows("ops.sources", "Constant Iota ShapeOf Sizes"),
     **_rows("ops.sparse", "Propagate"),
-    **_rows("ops.state", "Append"),
+    **_rows("ops.state", "Append UpdateCache"),
     **_rows("ops.windows", "Conv ConvTranspose Pool"),
     **_rows("formats.native.records", "Partial=bound_function Range=number_range"),
     **_rows("formats.onnx.forest", "Forest"),

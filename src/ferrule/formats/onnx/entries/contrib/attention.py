@@ -34,6 +34,7 @@ from ferrule.ops.builders.arguments import require_rank, shaped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.sources import size_tensor
+from ferrule.ops.state import UpdateCache
 
 # What ONNX Runtime adds to the score of a padding key. Being finite, it leaves a row of nothing but padding defined.
 FILTER_VALUE = -10000.0
@@ -186,19 +187,6 @@ def multi_head_attention(
     return [merge_heads(attending.result()), *heads[1:], *scores]
 
 
-def _written(past: Output | None, new: Output, starts: Output, capacity: Size) -> Output:
-    """A cache with `new` after the first `starts[b]` tokens of each `past[b]`, and zeros after that."""
-    batch, heads, tokens, _ = new.shape
-    stored, starts = 0 if past is None else past.shape[2], starts[:, None, None]
-    places = ops.iota(capacity)
-    inside = ops.less(places, starts + tokens)
-    # A start beyond what is stored is sent out of range, for the gather to report.
-    sources = ops.where(ops.less(places, starts), places, places - starts + stored)
-    sources = ops.where(ops.less(stored, starts), starts + tokens, ops.where(inside, sources, 0))
-    rows = ops.gather(after_past(past, new), [ops.iota(batch)[:, None, None], ops.iota(heads)[:, None], sources])
-    return ops.where(inside[..., None], rows, 0)
-
-
 @onnx_op("GroupQueryAttention", domain=MICROSOFT)
 def group_query_attention(
     query: Output,
@@ -265,7 +253,10 @@ def group_query_attention(
         cosines, sines = look_up(cosines, positions), look_up(sines, positions)
         queries, keys = (rotate(x, cosines, sines, rotary_interleaved) for x in (queries, keys))
     capacity = larger(total, 0 if past_key is None else past_key.shape[2])
-    keys, values = _written(past_key, keys, starts, capacity), _written(past_value, values, starts, capacity)
+    keys, values = (
+        UpdateCache(capacity)(ops.narrow(new, 2, 0, 0) if past is None else past, new, starts)
+        for past, new in ((past_key, keys), (past_value, values))
+    )
     window = band(tokens, capacity, starts, max(local_window_size - 1, -1), 0 if causal else -1)
     last = ops.take(ops.iota(capacity), unwrapped(counts - 1, capacity))  # Checks that each sequence fits the cache.
     visible = all_of([window, ops.less_equal(ops.iota(capacity), per_batch(last))])
