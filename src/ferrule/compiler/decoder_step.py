@@ -80,13 +80,15 @@ def as_decoder_step(graph: Graph, groups: Sequence[CacheGroup], is_first: bool, 
             axis, entries, is_written = group.axis("length") - 1, [], in_place
             for name, output in group.links:
                 present = results[output]
-                if (new := _added(present, given[name], axis)) is None:
-                    new, is_written = ops.narrow(present, axis, length, count), False
-                else:
-                    kept.append(appended := Append(axis, length)(buffers[name], new))
-                    for reader in present.consumers:
+                appends = _appends(present, given[name], buffers[name], axis, length)
+                for joined, appended in appends:
+                    for reader in joined.consumers:
                         reader.node.connect(reader.index, appended)
-                entries.append(new)
+                    kept.append(appended)
+                is_written &= bool(appends)
+                entries.append(
+                    appends[0][1].node.sources[1] if len(appends) == 1 else ops.narrow(present, axis, length, count)
+                )
             if not is_written:
                 outputs[group.name] = ops.stack(entries)
     logits = results["logits"]
@@ -100,10 +102,31 @@ def _size(declared: Size, name: str) -> Size:
     return declared if isinstance(declared, int) else fresh_symbol(name)
 
 
-def _added(present: Output, past: Output, axis: int) -> Output | None:
-    """What `present` has after `past`, if that is how it is made."""
+def _appends(present: Output, past: Output, buffer: Output, axis: int, length: Size) -> list[tuple[Output, Output]]:
+    """The values that join `past` to what is new, each with an `Append` to do so. Empty unless they make `present`."""
     op, sources = present.op, present.node.sources
+    if isinstance(op, ops.Concat) and op.axis == 0 < axis and len(sources) == past.shape[0]:
+        # Keys and values in one tensor.
+        found = []
+        for number, source in enumerate(sources):
+            part = source.node.sources[0] if isinstance(source.op, ops.Reshape) else source
+            if not part.node.sources or not _is_entry(part.node.sources[0], past, number):
+                return []
+            if not (appends := _appends(part, part.node.sources[0], buffer[number], axis - 1, length)):
+                return []
+            found += appends
+        return found
     if isinstance(op, ops.Concat) and op.axis == axis and len(sources) > 1 and sources[0] == past:
-        return ops.concat(sources[1:], axis)
-    # No row is padded in such a model, so each starts where the past ends.
-    return sources[1] if isinstance(op, UpdateCache) and axis == 2 and sources[0] == past else None
+        return [(present, Append(axis, length)(buffer, ops.concat(sources[1:], axis)))]
+    if isinstance(op, UpdateCache) and axis == 2 and sources[0] == past:
+        # No row is padded in such a model, so each starts where the past ends.
+        return [(present, Append(axis, length)(buffer, sources[1]))]
+    return []
+
+
+def _is_entry(x: Output, whole: Output, number: int) -> bool:
+    """Whether `x` is `whole[number]`."""
+    if not isinstance(x.op, ops.Reshape) or x.shape != whole.shape[1:]:
+        return False
+    cut = x.node.sources[0]
+    return cut.op == ops.Slice(0, number, 1) and bool(cut.node.sources[0] == whole)

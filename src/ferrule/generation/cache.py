@@ -32,14 +32,17 @@ class Cache:
             return
         capacity = length + max(length // 2, LEAST_SPARE_TOKENS)
         sizes = {"batch": len(self.buffers[PADDING]), "length": capacity}
+        grown = {}
         for group in self.growing:
             shape = (len(group.links), *(sizes[size] if isinstance(size, str) else size for size in group.shape))
             dtype = dtype_named(group.dtype_name)
             buffer = allocate(math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
             if self.length:
-                _part(buffer, group, 0, self.length)[...] = self._filled(group)
-            self.buffers[group.name] = self._placed(buffer)
-        self.capacity = capacity
+                _part(buffer, group, 0, self.length)[...] = _part(
+                    on_host(self.buffers[group.name]), group, 0, self.length
+                )
+            grown[group.name] = self._placed(buffer)
+        self.buffers, self.capacity = self.buffers | grown, capacity
 
     def write(self, group: CacheGroup, start: int, entries: Any) -> None:
         buffer, axis = self.buffers[group.name], group.axis("length")
@@ -64,9 +67,6 @@ class Cache:
             rows[moved] = rows[parents[moved]]
             if self.accelerator is not None:
                 self.write(group, start, np.ascontiguousarray(recent))
-
-    def _filled(self, group: CacheGroup) -> Any:
-        return _part(on_host(self.buffers[group.name]), group, 0, self.length)
 
     def _placed(self, array: Any) -> Any:
         return array if self.accelerator is None else self.accelerator.upload(array)

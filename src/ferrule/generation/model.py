@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from logging import WARNING
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,10 @@ class Model:
         if not self._try_step():
             self.step = self._compile(source)
             self._try_step()
+        if self.step.compiler and len(self.step.source.interface.output_names) > 1:
+            self.step.compiler.log(
+                WARNING, f"not all of the caches of {files.decoder} grow in place, so steps copy them"
+            )
 
     @property
     def programs(self) -> list[Program]:

@@ -119,7 +119,7 @@ class Configuration:
         return next((self.values[name] for name in names if _is_count(self.values.get(name))), None)
 
     def decoder_prompt(self) -> tuple[list[int | None], list[int]]:
-        """How a decoder starts after an encoder. None stands for the likeliest of the languages, which are given too."""
+        """How a decoder starts after an encoder. None stands for the likeliest of the languages that come with it."""
         if (start := self.count("decoder_start_token_id", "bos_token_id")) is None:
             raise ModelError(
                 f"the configuration in {self.folder} has no decoder_start_token_id; add it, or pass decoder_prompt="

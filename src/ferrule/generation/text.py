@@ -86,7 +86,7 @@ class Tokenizer:
             raise
         except Exception as error:  # A template can meet any of Python's errors.
             raise ModelError(
-                f"the chat template in {self.folder} failed ({type(error).__name__}: {error}); check it and the messages"
+                f"the chat template in {self.folder} failed ({type(error).__name__}: {error}); check the messages"
             ) from None
         return "".join(pieces)
 
