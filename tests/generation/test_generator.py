@@ -76,10 +76,10 @@ def test_a_step_copies_no_cache_and_a_prompt_has_one_row_of_logits(form, tmp_pat
 
 
 @pytest.mark.parametrize("device", ["reference", pytest.param("opencl", marks=pytest.mark.opencl)])
-def test_other_devices(device, tmp_path, generator, oracle):
+def test_other_devices(device, tmp_path, oracle):
     other = TextGenerator(write_decoder(tmp_path), device=device)
     assert list(other.tokens(prompt(5), 6)) == greedy(oracle, prompt(5), 6)
-    assert list(other.tokens(prompt(5), 6, num_beams=3)) == list(generator.tokens(prompt(5), 6, num_beams=3))
+    assert list(other.tokens(prompt(5), 6, num_beams=3)) == plain_beams(oracle, prompt(5), 3, 6)
 
 
 def test_the_cache_grows_and_prompts_go_in_chunks(generator, oracle):

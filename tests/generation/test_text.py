@@ -18,13 +18,13 @@ HELLO = [{"role": "user", "content": "w11 w12"}]
 def model(tmp_path_factory):
     folder = tmp_path_factory.mktemp("chat")
     path = write_decoder(folder, suppress_tokens=[1, 2, 3, 7], eos_token_id=0)
-    oracle, tokenizer = decoder_oracle(path), write_tokenizer(folder, TEMPLATE)
+    oracle, words = decoder_oracle(path), write_tokenizer(folder, TEMPLATE)
 
     def allowed(tokens):
         (logits := oracle(tokens))[[1, 2, 3, 7]] = -1e9
         return logits
 
-    return folder, lambda ids, count: tokenizer.decode(greedy(allowed, ids, count, [0]))
+    return folder, lambda ids, count: "".join(words[n] for n in greedy(allowed, ids, count, [0])).removeprefix(" ")
 
 
 def test_text_and_chat(model):
@@ -36,7 +36,9 @@ def test_text_and_chat(model):
 
 def test_a_character_comes_whole(tmp_path):
     write_tokenizer(tmp_path)
-    assert list(Tokenizer(Folder(str(tmp_path))).stream([9, 1, 2, 3, 0, 10])) == ["w9", "€", " w10"]
+    tokenizer = Tokenizer(Folder(str(tmp_path)))
+    assert list(tokenizer.stream([9, 1, 2, 3, 0, 10])) == ["w9", "€", " w10"]
+    assert list(tokenizer.stream([9, 99, 1], after=[1, 2, 3] * 4)) == [" w9", "\ufffd"]
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ MOST_PROMPT_CHARACTERS = 1 << 26
 _NEEDS_EXTRA = "text needs the `text` extra; run: pip install tokenizers jinja2"
 # Enough of a prompt for the tokenizer to know whether the answer starts with a space.
 _CONTEXT_TOKENS = 8
+_PARTIAL = "\N{REPLACEMENT CHARACTER}"
 
 
 class Tokenizer:
@@ -29,11 +30,12 @@ class Tokenizer:
                 f"there is no tokenizer.json in {folder}; put it there, or name its folder or repository as the config"
             )
         try:
-            self.tokenizer = tokenizers.Tokenizer.from_str(content)
+            # A prompt is never cut short or filled up, whatever the file asks for.
+            described = json.loads(content) | {"truncation": None, "padding": None}
+            loaded: Any = tokenizers.Tokenizer.from_str(json.dumps(described))
+            self.tokenizer = loaded.compile() if hasattr(loaded, "compile") else loaded  # Version 1 has this step.
         except Exception as error:  # The library raises nothing narrower.
             raise ModelError(f"tokenizer.json in {folder} cannot be read ({error}); fetch it again") from None
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
         self.folder, self.config = folder, folder.json("tokenizer_config.json")
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -45,16 +47,19 @@ class Tokenizer:
 
     def stream(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
         """Pieces of text. A character that spans tokens comes whole, and special tokens are left out."""
-        from tokenizers.decoders import DecodeStream
-
-        # The context must not start inside a character.
-        start = max(len(after) - _CONTEXT_TOKENS, 0)
-        while start and self.tokenizer.decode(list(after[start:])).startswith("\ufffd"):
+        decode, start = self.tokenizer.decode, max(len(after) - _CONTEXT_TOKENS, 0)
+        while start and (decode(list(after[start:])) or _PARTIAL).startswith(_PARTIAL):
             start -= 1
-        stream = DecodeStream(ids=list(after[start:]), skip_special_tokens=True)
+        context, pending = list(after[start:]), []
+        shown = len(decode(context))
         for token in tokens:
-            if piece := stream.step(self.tokenizer, token):
-                yield piece
+            pending.append(token)
+            if len(text := decode(context + pending)) > shown and not text.endswith(_PARTIAL):
+                yield text[shown:]
+                context, pending = pending, []
+                shown = len(decode(context))
+        if rest := decode(context + pending)[shown:]:
+            yield rest
 
     @cached_property
     def template(self) -> str | None:

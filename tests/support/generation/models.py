@@ -43,7 +43,8 @@ _ATTEND = _eager("a#", "q#h", '"present.#.key"', '"present.#.value"', "bias")
 FORMS = {
     "concat": _HEADS + _JOIN + _ATTEND,
     # The cache passes through another op, so it cannot grow in place.
-    "copied": _HEADS + 'c# = Min("past_key_values.#.key", most) ' + _JOIN.replace('"past_key_values.#.key"', "c#") + _ATTEND,
+    "copied": _HEADS + 'c# = Min("past_key_values.#.key", most) '
+    + _JOIN.replace('"past_key_values.#.key"', "c#") + _ATTEND,
     # Attention joins the keys for itself, so nothing reads what is appended.
     "unread": _HEADS + _JOIN + 'j# = Concat <axis = 2> ("past_key_values.#.key", k#h) '
     + _eager("a#", "q#h", "j#", '"present.#.value"', "bias"),
@@ -91,7 +92,8 @@ def write_decoder(folder, form="concat", **config):
     positions, embed = "int64[batch, n] position_ids,", "p = Gather(places, position_ids) x0 = Add(e, p)"
     if form == "GroupQueryAttention":
         positions, embed = "", "x0 = Identity(e)"
-    text = f"""decoder (int64[batch, n] input_ids, int64[batch, all] attention_mask, {positions} {_declared(past, shape)})
+    text = f"""decoder (int64[batch, n] input_ids, int64[batch, all] attention_mask, {positions}
+        {_declared(past, shape)})
         => (float[batch, n, {VOCABULARY}] logits, {_declared(present, shape.replace("past", "all"))}) <{CONSTANTS}> {{
         {CAUSAL_BIAS} e = Gather(table, input_ids) {embed}
         {_layers(FORMS[form] + "y# = Add(x#, a#) x@ = Sin(y#)")}
@@ -139,7 +141,7 @@ def greedy(logits, prompt, count, stops=()):
 def _branch(is_first):
     """As in Optimum's files, later steps have no causal mask, and return empty caches for the encoder."""
     own, cross = (
-        ['"past_key_values.#.%s.%s"' % (side, part) for part in ("key", "value")] for side in ("decoder", "encoder")
+        [f'"past_key_values.#.{side}.{part}"' for part in ("key", "value")] for side in ("decoder", "encoder")
     )
     if is_first:
         caches = "ok# = Identity(k#h) ov# = Identity(v#h) "
@@ -193,20 +195,27 @@ def encoder_decoder_oracle(folder, source):
 
 
 def write_tokenizer(folder, template=None):
-    """Words, each after a space, and the three bytes of a euro sign."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
+    """Words, each after a space, and the three bytes of a euro sign. Returns each token's text."""
     words = ["</s>", "<0xE2>", "<0x82>", "<0xAC>", "▁user", "▁assistant", "▁system", "▁\x1b[2J"]
     words += [f"▁w{n}" for n in range(len(words), VOCABULARY)]
-    tokenizer = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "</s>"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
-    tokenizer.decoder = decoders.Sequence(steps)
-    tokenizer.add_special_tokens(["</s>"])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    steps = [
+        {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+    ]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    described = {
+        "version": "1.0",
+        "truncation": {"max_length": 1, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+        "added_tokens": [{"id": 0, "content": "</s>", "special": True, **flags}],
+        "pre_tokenizer": {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True},
+        "decoder": {"type": "Sequence", "decoders": [*steps, {"type": "Strip", "content": " ", "start": 1, "stop": 0}]},
+        "model": {"type": "WordLevel", "vocab": {word: n for n, word in enumerate(words)}, "unk_token": "</s>"},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(described))
     config = {"chat_template": template, "eos_token": {"content": "</s>"}}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
-    return tokenizer
+    return [word.replace("▁", " ") for word in ["", *words[1:]]]
 
 
 TEMPLATE = (
