@@ -117,7 +117,7 @@ class TextGenerator:
         if model.takes_batches and chosen.num_beams == 1 and (may_pad or len(set(map(len, rows))) == 1):
             return decode(rows, random=random)
         streams = [decode(rows[n : n + 1], random=random) for n in range(len(rows))]
-        return ([token for (token,) in step] for step in zip_longest(*streams, fillvalue=[None]))
+        return ([row[0] if row else None for row in step] for step in zip_longest(*streams))
 
     def generate(self, text: Any, max_new_tokens: int | None = None, **settings: Any) -> Iterator[str]:
         """Pieces of the text that follows `text`, or that answers it after an encoder. Whisper takes features."""
@@ -190,7 +190,8 @@ class TextGenerator:
         if settings.num_beams > 1:
             answer = beam_search(advance, cache, logits, rows[0], most, settings)
             counts["new_tokens"] += len(answer)
-            yield from ([token] for token in answer)
+            for token in answer:
+                yield [token]
             is_cut_short = answer[-1] not in stops
         else:
             going, last = list(range(len(rows))), np.zeros((len(rows), 1), np.int64)
