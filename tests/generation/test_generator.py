@@ -16,6 +16,7 @@ from support.generation.models import (
     greedy,
     write_decoder,
     write_encoder_decoder,
+    write_merged_decoder,
 )
 from support.models import model_bytes
 
@@ -172,6 +173,22 @@ def test_an_encoder_and_a_merged_decoder(tmp_path):
     assert list(generator.tokens(sources[0], 6, decoder_prompt=[0, 5, 9])) == greedy(oracles[0], [0, 5, 9], 6)
     assert list(generator.tokens(sources[0], 8, num_beams=3)) == plain_beams(oracles[0], [0], 3, 8)
     assert generator.statistics["compilations"] == compilations
+
+
+def test_a_merged_decoder_continues_by_single_tokens(tmp_path):
+    path = write_merged_decoder(tmp_path)
+    generator, oracle = TextGenerator(path), decoder_oracle(path)
+    for tokens, reused in [(prompt(60), 0), (prompt(60) + prompt(3, 1), 60), (prompt(60) + prompt(30, 2), 60)]:
+        assert list(generator.tokens(tokens, 5)) == greedy(oracle, tokens, 5)
+        assert generator.statistics["reused_tokens"] == reused
+
+
+def test_the_language_is_detected(tmp_path):
+    languages, forced = {"a": 11, "b": 12, "c": 13}, [[1, None], [2, 5]]
+    write_encoder_decoder(tmp_path, lang_to_id=languages, forced_decoder_ids=forced, no_timestamps_token_id=6)
+    oracle = encoder_decoder_oracle(tmp_path, prompt(7))
+    language = 11 + int(oracle([0])[11:14].argmax())
+    assert list(TextGenerator(tmp_path).tokens(prompt(7), 6)) == greedy(oracle, [0, language, 5, 6], 6)
 
 
 def test_state_keeps_the_encoders_cache_of_a_merged_decoder(tmp_path):

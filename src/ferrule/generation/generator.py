@@ -65,9 +65,8 @@ class TextGenerator:
 
     @property
     def statistics(self) -> dict[str, int]:
-        """This conversation's counts of tokens, with the model's compilations and bytes of weights."""
-        programs = [program.statistics for program in self._model.programs]
-        return self._counts | {name: sum(each[name] for each in programs) for name in ("compilations", "weight_bytes")}
+        """This conversation's counts of tokens, and how many times the model's code has been built."""
+        return self._counts | {"compilations": sum(program.compilations for program in self._model.programs)}
 
     def conversation(self) -> TextGenerator:
         """Another generator with the same code and weights, and a cache of its own."""

@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import onnx
 import onnxruntime
 from onnx import numpy_helper, parser
 from support.models import floats
@@ -121,9 +122,9 @@ def decoder_oracle(path):
     session = _session(path)
 
     def logits(tokens):
-        feeds = {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), np.int64)}
-        if "position_ids" in [each.name for each in session.get_inputs()]:
-            feeds["position_ids"] = np.arange(len(tokens))[None]
+        known = {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), np.int64)}
+        known |= {"position_ids": np.arange(len(tokens))[None], "use_cache_branch": np.array([False])}
+        feeds = {each.name: known[each.name] for each in session.get_inputs() if each.name in known}
         return session.run(["logits"], feeds | _empty_caches(session))[0][0, -1]
 
     return logits
@@ -179,6 +180,23 @@ def write_encoder_decoder(folder, **config):
     }}"""
     path = _save(folder / "decoder_model_merged.onnx", text)
     (folder / "config.json").write_text(json.dumps({"is_encoder_decoder": True, "decoder_start_token_id": 0} | config))
+    return path
+
+
+def write_merged_decoder(folder):
+    """The merged decoder alone. Its cross attention reads constants."""
+    model = onnx.load(path := write_encoder_decoder(folder))
+    for values in (model.graph.input, model.graph.output):
+        for value in [value for value in values if "encoder" in value.name]:
+            values.remove(value)
+    hidden, weights = floats(1, 3, WIDTH), {each.name: numpy_helper.to_array(each) for each in model.graph.initializer}
+    fixed = {"encoder_hidden_states": hidden, "encoder_attention_mask": np.ones((1, 3), np.int64)}
+    for n in range(LAYERS):
+        for part in ("key", "value"):
+            heads = (hidden @ weights[f"wc{part[0]}{n}"]).reshape(1, 3, 2, 16)
+            fixed[f"past_key_values.{n}.encoder.{part}"] = heads.swapaxes(1, 2)
+    model.graph.initializer.extend(numpy_helper.from_array(value, name) for name, value in fixed.items())
+    onnx.save(model, path)
     return path
 
 
