@@ -124,7 +124,7 @@ def test_maps(device):
 
 
 def test_what_cannot_be_answered_is_refused():
-    with pytest.raises(RunError, match="'z' is not one of its categories"):
+    with pytest.raises(RunError, match="none of its categories is 'z'"):
         run(one_node("OneHotEncoder", WORDS, cats_strings=["a", "b", "c"], zeros=0), x=WORDS)
     for pattern in ("[[:alpha:]]+", r"\pL"):
         with pytest.raises(UnsupportedError, match="pattern"):
