@@ -16,6 +16,7 @@ ENCODERS = {
     "vit": ("google/vit-base-patch16-224", "pixel_values", (1, 3, 224, 224)),
     "whisper_encoder": ("openai/whisper-tiny", "input_features", (1, 80, 3000)),
 }
+DETECTORS = {"detr": "facebook/detr-resnet-50"}
 DECODERS = {"smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct"}
 
 
@@ -33,6 +34,31 @@ def describe_encoder(name: str) -> tuple[Function, dict, dict, list[str]]:
     model = kind.from_pretrained(repository, attn_implementation="eager")
     model = model.encoder if "whisper" in name else model
     return Function(model, lambda x: model(x)[0]), {input_name: torch.rand(shape)}, {}, ["output"]
+
+
+class Suppression(torch.autograd.Function):
+    """ONNX's op, as the exporters of detectors write it. While tracing, only its result's type matters."""
+
+    @staticmethod
+    def forward(_, boxes, scores):
+        return torch.zeros(1, 3, dtype=torch.int64)
+
+    @staticmethod
+    def symbolic(graph, boxes, scores):
+        settings = (graph.op("Constant", value_t=torch.tensor([number])) for number in (100, 0.5, 0.001))
+        return graph.op("NonMaxSuppression", boxes, scores, *settings, center_point_box_i=1)
+
+
+def describe_detector(name: str) -> tuple[Function, dict, dict, list[str]]:
+    model = transformers.AutoModelForObjectDetection.from_pretrained(DETECTORS[name], attn_implementation="eager")
+
+    def detect(pixels):
+        found = model(pixels)
+        scores = found.logits.softmax(-1)[..., :-1].transpose(1, 2)
+        image, kind, box = Suppression.apply(found.pred_boxes, scores).unbind(1)
+        return found.pred_boxes[image, box], scores[image, kind, box], kind
+
+    return Function(model, detect), {"pixel_values": torch.rand(1, 3, 480, 640)}, {}, ["boxes", "scores", "classes"]
 
 
 def describe_decoder(name: str) -> tuple[Function, dict, dict, list[str]]:
@@ -65,10 +91,11 @@ def describe_decoder(name: str) -> tuple[Function, dict, dict, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("name", choices=[*ENCODERS, *DECODERS])
+    parser.add_argument("name", choices=[*ENCODERS, *DETECTORS, *DECODERS])
     parser.add_argument("path", type=Path)
     options = parser.parse_args()
-    module, inputs, axes, outputs = (describe_encoder if options.name in ENCODERS else describe_decoder)(options.name)
+    describe = describe_decoder if options.name in DECODERS else describe_encoder
+    module, inputs, axes, outputs = (describe_detector if options.name in DETECTORS else describe)(options.name)
     with tempfile.TemporaryDirectory(dir=options.path.parent) as folder, torch.no_grad():
         torch.onnx.export(
             module,

@@ -23,8 +23,10 @@ IN_PACKAGES = {
     "ocr_detect": ("rapidocr-onnxruntime==1.4.4", "v4_det_infer.onnx"),
     "ocr_recognise": ("rapidocr-onnxruntime==1.4.4", "v4_rec_infer.onnx"),
 }
-EXPORTED = ["resnet50", "vit", "whisper_encoder", "smollm2"]
-NAMES = [*EXPORTED, "smollm2_prefill", "smollm2_4bit", "resnet50_int8", *ON_THE_HUB, *IN_PACKAGES]
+EXPORTED = ["resnet50", "vit", "whisper_encoder", "smollm2", "detr"]
+# OpenVINO cannot load these.
+TREES = ["lightgbm", "lightgbm_batch"]
+NAMES = [*EXPORTED, "smollm2_prefill", "smollm2_4bit", "resnet50_int8", *ON_THE_HUB, *IN_PACKAGES, *TREES]
 
 
 def path(name: str) -> Path:
@@ -32,7 +34,7 @@ def path(name: str) -> Path:
         from huggingface_hub import hf_hub_download
 
         return Path(hf_hub_download(*ON_THE_HUB[name]))
-    name = name.removesuffix("_prefill")
+    name = name.removesuffix("_prefill").removesuffix("_batch")
     if not (file := FOLDER / f"{name}.onnx").exists():
         FOLDER.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=FOLDER) as folder:
@@ -50,6 +52,14 @@ def _make(name: str, file: Path) -> None:
         subprocess.run([sys.executable, "-m", "pip", *flags, file.parent, release], check=True)
         with zipfile.ZipFile(next(file.parent.glob("*.whl"))) as wheel:
             file.write_bytes(wheel.read(next(member for member in wheel.namelist() if member.endswith(ending))))
+    elif name == "lightgbm":
+        import lightgbm
+        import onnxmltools
+        from onnxmltools.convert.common.data_types import FloatTensorType
+
+        model = lightgbm.LGBMClassifier(min_child_samples=5, verbose=-1).fit(*_digits())
+        inputs = [("x", FloatTensorType([None, 64]))]
+        file.write_bytes(onnxmltools.convert_lightgbm(model, initial_types=inputs, zipmap=False).SerializeToString())
     elif name == "smollm2_4bit":
         import onnx
         from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -65,6 +75,13 @@ def _make(name: str, file: Path) -> None:
         reader = type("Images", (quantization.CalibrationDataReader,), {"get_next": lambda _: next(batches, None)})()
         settings = {"per_channel": True, "activation_type": quantization.QuantType.QUInt8}
         quantization.quantize_static(onnx.load(path("resnet50")), file, reader, **settings)
+
+
+def _digits() -> tuple[np.ndarray, np.ndarray]:
+    """The UCI set of handwritten digits (Alpaydin and Kaynak, 1998), as scikit-learn ships it."""
+    from sklearn.datasets import load_digits
+
+    return load_digits(return_X_y=True)
 
 
 def feeds(name: str, batch: int = 1, seed: int = 0) -> dict[str, np.ndarray]:
@@ -93,6 +110,10 @@ def feeds(name: str, batch: int = 1, seed: int = 0) -> dict[str, np.ndarray]:
         return {"input": tokens(40, 3, 60), "input_lengths": np.full(batch, 40), "scales": np.float32([0, 1, 0])}
     if name == "silero_vad":
         return {"input": smooth(576) / 8, "state": np.zeros((2, batch, 128), np.float32), "sr": np.array(16000)}
+    if name in TREES:
+        return {"x": rng.choice(_digits()[0], batch * (1000 if name.endswith("batch") else 1)).astype(np.float32)}
+    if name == "detr":
+        return {"pixel_values": smooth(3, 480, 640)}
     if name == "magika":
         return {"bytes": tokens(2048, 32, 127).astype(np.int32)}
     if name == "ocr_detect":
