@@ -11,7 +11,7 @@ from onnx.backend import base
 
 from ferrule import api
 from ferrule.compiler.options import Options
-from ferrule.errors import FeedError, UnsupportedError
+from ferrule.errors import FeedError, FerruleError, UnsupportedError
 from ferrule.formats.onnx import load_onnx
 from ferrule.ir import Graph
 
@@ -45,7 +45,7 @@ class Backend(base.Backend):
     def supports_device(cls, device: str) -> bool:
         try:
             Options(device.lower().removesuffix(":0")).open_device()
-        except UnsupportedError:
+        except FerruleError:
             return False
         return True
 

@@ -38,6 +38,8 @@ class Compiler:
     observer: Observer = field(default_factory=Observer)
     # By the name of a function and a number: those in use, or that came with a pickle.
     artifacts: dict[tuple[str, int], Artifact] = field(default_factory=dict)
+    # A GPU's executables stand in for their artifacts, since they alone hold the weights.
+    uploaded: dict[tuple[str, int], Any] = field(default_factory=dict)
     compilations: int = 0
     cache_hits: int = 0
     parts: int = 0
@@ -45,6 +47,10 @@ class Compiler:
 
     def log(self, level: int, message: str) -> None:
         log(self.log_level, level, message)
+
+    def all_artifacts(self) -> dict[tuple[str, int], Artifact]:
+        copies: dict[Any, Any] = {}
+        return self.artifacts | {place: each.whole_artifact(copies) for place, each in list(self.uploaded.items())}
 
 
 class Function:
@@ -137,6 +143,9 @@ class Function:
         executable.part, compiler.parts = compiler.parts, compiler.parts + 1
         if isinstance(compiler.device, Accelerator):
             executable.artifact = replace(artifact, weights=[])  # They are on the device now.
+            compiler.artifacts.pop((self.name, self.count), None)
+            if self.count < MAX_EXECUTABLES:
+                compiler.uploaded[self.name, self.count] = executable
         elif self.count < MAX_EXECUTABLES:
             compiler.artifacts[self.name, self.count] = artifact
         if artifact.graphs:

@@ -56,7 +56,7 @@ class Program:
     def __reduce__(self) -> tuple[Any, ...]:
         if not isinstance(self.options.device, str):
             raise UnsupportedError("a program on your own queue cannot be pickled; compile it for 'opencl' instead")
-        code = self.compiler and {self._identity(): dict(self.compiler.artifacts)}
+        code = self.compiler and {self._identity(): self.compiler.all_artifacts()}
         return _unpickled, (type(self), self.source, self.options, self._shapes, code)
 
     def _identity(self) -> tuple[str, str]:

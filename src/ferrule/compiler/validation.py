@@ -13,13 +13,10 @@ from ferrule.compiler.options import Options
 from ferrule.compiler.request import NeedsInputs, Shapes
 from ferrule.compiler.specialize import Job, Scope, Specializer
 from ferrule.errors import FeedError, FerruleError, GraphError
-from ferrule.ir import Graph, Node, Output, Parameter, Result, TensorType, Type
+from ferrule.ir import Graph, Node, Output, Parameter, TensorType, Type
 from ferrule.ir.constraints import Constraints, Symbols
 from ferrule.ir.graph import bind_symbols
-from ferrule.ir.node import ancestors
 from ferrule.ir.sizes import Size, Symbol, fresh_symbol, knowing, substitute
-from ferrule.ops.known import is_settled
-from ferrule.ops.opaque import Control
 
 
 def validate(graph: Graph, device: str = "cpu", *, shapes: Shapes | None = None) -> list[str]:
@@ -32,17 +29,14 @@ def validate(graph: Graph, device: str = "cpu", *, shapes: Shapes | None = None)
     problems: list[str] = []
     cpu = Options("cpu").open_device()
     try:
-        target = cpu if device in ("cpu", "reference") else Options(device).open_device()
+        if device not in ("cpu", "reference"):
+            Options(device).open_device()
     except FerruleError as error:
-        problems.append(str(error))
-        target = cpu  # What is wrong with the graph itself can still be found.
+        problems.append(str(error))  # What is wrong with the graph itself can still be found.
     graph, shapes = graph.copy(), shapes or {}
     stored = [name for name, value in graph.inputs.items() if getattr(value.op, "default", None) is not None]
     graph = with_constants(graph, [name for name in stored if name not in shapes])
-    for node in _specialized(graph, shapes, cpu, problems):
-        # A device that lacks some feature has a `problem` method. What it does not support at all is a host op.
-        if hasattr(target, "problem") and target.supports(node) and (problem := target.problem(node)):
-            problems.append(f"{node}: {problem}")
+    _specialize(graph, shapes, cpu, problems)
     return list(dict.fromkeys(problems))
 
 
@@ -71,8 +65,8 @@ def _input_type(name: str, value: Output, shape: Sequence[int | str]) -> Type:
     return TensorType(value.type.dtype, tuple(old if isinstance(new, str) else int(new) for old, new in pairs))
 
 
-def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str]) -> list[Node]:
-    """The nodes that a run would compute, as far as types tell. Whatever cannot be built is added to `problems`."""
+def _specialize(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str]) -> None:
+    """Whatever cannot be built, as far as types tell, is added to `problems`."""
     types = _input_types(graph, shapes, problems)
     sizes: dict[Symbol, Size] = {}
     for name, type in types.items():
@@ -95,7 +89,7 @@ def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str])
 
     job = Job(cpu.supports, Symbols(is_general=True))
     specializer = Specializer(Scope(job, Constraints(job.symbols)), values, sizes)
-    failed, reached = set[Node](), []
+    failed = set[Node]()
     for node in graph.nodes():
         # What follows from a problem is no new problem.
         if any(other in failed for other in (*node.after, *(source.node for source in node.sources))):
@@ -109,19 +103,3 @@ def _specialized(graph: Graph, shapes: Shapes, cpu: Device, problems: list[str])
         except FerruleError as error:
             problems.append(str(error))
             failed.add(node)
-            continue
-        reached += [values[value].node for value in (node.sources if isinstance(node.op, Result) else node.outputs)]
-
-    nodes = [node for node in ancestors(reached) if node.sources and not all(map(is_settled, node.outputs))]
-    for node in list(nodes):
-        nodes += [
-            inner
-            for body in getattr(node.op, "bodies", ())
-            for x in body.nested()
-            for inner in x.graph.nodes()
-            if inner.sources
-        ]
-        # A region may never run, so what is wrong inside it is not sure to be met.
-        for region in node.op.regions if isinstance(node.op, Control) else ():
-            nodes += _specialized(region, {}, cpu, [])
-    return nodes

@@ -40,7 +40,7 @@ def placed(value: Any, number: int) -> CudaTensor:
 def shared(value: Any) -> CudaTensor:
     """Another library's tensor."""
     with _card(value.__dlpack_device__()[1]) as driver:
-        return driver.borrow(dlpack.take("from_dlpack", value, driver.context.stream))
+        return driver.take("from_dlpack", value)
 
 
 def at(address: int, shape: Sequence[int], dtype: DType, number: int) -> CudaTensor:

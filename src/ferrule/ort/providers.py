@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from ferrule.compiler.options import Options
-from ferrule.errors import FeedError, RunError, UnsupportedError
+from ferrule.errors import FeedError, FerruleError, RunError
 from ferrule.forking import no_fork
 from ferrule.ort.translation import translated
 
@@ -54,7 +54,7 @@ def choose_device(providers: Providers, options: ProviderOptions) -> str:
                 if name == CUDA:
                     Options(device).open_device()
                 chosen = device
-            except UnsupportedError as error:
+            except FerruleError as error:
                 refusals.append(f"{name!r} cannot be used ({error})")
     for refusal in refusals:
         warnings.warn(f"{refusal}, so the model runs on {CPU if chosen in (None, 'cpu') else CUDA}", stacklevel=3)

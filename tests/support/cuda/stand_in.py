@@ -22,6 +22,8 @@ HOST_OFFSET = 1 << 56
 CONTEXT = 7
 STATUSES = {2: b"CUDA_ERROR_OUT_OF_MEMORY", 100: b"CUDA_ERROR_NO_DEVICE", 218: b"CUDA_ERROR_INVALID_PTX"}
 NEED_NO_CONTEXT = ("cuGetErrorName", "cuDriverGetVersion", "cuInit", "cuDevice", "cuCtxPushCurrent")
+# While another thread captures a graph, these fail unless the caller's capture mode is relaxed.
+UNSAFE_IN_CAPTURE = ("cuMemAlloc", "cuMemFree", "cuMemHostAlloc", "cuStreamSynchronize", "cuEventQuery", "cuModuleLoad")
 
 
 class Launch(ctypes.Structure):
@@ -47,7 +49,7 @@ class StandIn:
         self.failing, self.edit = {}, lambda ptx: ptx
         self.handles, self.numbers, self.thread = {}, itertools.count(1 << 40), threading.local()
         self.allocations, self.pinned, self.ranges = {}, [], None
-        self.streams = {1: deque()}
+        self.streams, self.disabled, self.is_capturing = {1: deque()}, set(), False
         self.library = SimpleNamespace(**{name: self.exported(name) for name in SIGNATURES})
 
     def exported(self, name):
@@ -55,6 +57,9 @@ class StandIn:
             self.calls[name] += 1
             try:
                 assert name.startswith(NEED_NO_CONTEXT) or self.contexts()[-1:] == [CONTEXT], "no current context"
+                if self.is_capturing:
+                    assert name != "cuCtxSynchronize", "this spoils a capture in any mode"
+                    assert not name.startswith(UNSAFE_IN_CAPTURE) or self.capture_mode() == 2, "a capture is spoilt"
                 return self.failing.get(name) or getattr(self, name.removesuffix("_v2"))(*arguments) or 0
             except BaseException:
                 self.faults.append(f"{name}: {traceback.format_exc()}")
@@ -64,6 +69,9 @@ class StandIn:
 
     def contexts(self):
         return vars(self.thread).setdefault("contexts", [])
+
+    def capture_mode(self):
+        return getattr(self.thread, "mode", 0)
 
     def give(self, result, value):
         result[0] = number = next(self.numbers)
@@ -106,6 +114,9 @@ class StandIn:
 
     def cuCtxPopCurrent(self, context):
         context[0] = self.contexts().pop()
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        mode[0], self.thread.mode = self.capture_mode(), mode[0]
 
     # Streams and events
 
@@ -171,6 +182,7 @@ class StandIn:
         address[0] = self.allocate(size)
 
     def cuMemFree(self, address):
+        self.cuCtxSynchronize()
         del self.allocations[address]
         self.ranges = None
 
@@ -249,8 +261,12 @@ class StandIn:
         assert node in self.handles[instance] and self.handles[node] in self.handles, "its graph is gone"
         self.handles[instance][node] = self.of_node(pointer)
 
+    def cuGraphNodeSetEnabled(self, instance, node, is_enabled):
+        assert node in self.handles[instance] and self.handles[node] in self.handles, "its graph is gone"
+        (self.disabled.discard if is_enabled else self.disabled.add)((instance, node))
+
     def cuGraphLaunch(self, instance, stream):
-        launches = list(self.handles[instance].values())
+        launches = [each for node, each in self.handles[instance].items() if (instance, node) not in self.disabled]
         self.streams[stream].append(lambda: [self.execute(*launch) for launch in launches])
 
     def cuGraphDestroy(self, graph):

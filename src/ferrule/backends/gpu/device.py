@@ -18,7 +18,7 @@ from ferrule.backends.gpu.table import write_table
 from ferrule.backends.gpu.tuning import Tuning, usual_results
 from ferrule.cache import digest
 from ferrule.errors import UnsupportedError
-from ferrule.ir import Array, Graph, Node
+from ferrule.ir import Array, Graph, Node, Result
 from ferrule.ir.types import FLOAT64, NATIVE_TYPES
 from ferrule.llvm.target import host_target
 from ferrule.lower.control import Region
@@ -48,13 +48,11 @@ class Gpu(Accelerator):
         self.identity = repr((driver.name, self.target, half, tuned, host, self.context.is_guarded))
 
     def supports(self, node: Node) -> bool:
-        return supports(node)
+        """Even float32 models use float64, as for a Resize's positions, so the host stands in where it is missing."""
+        return supports(node) and not self._lacks_float64(node)
 
-    def problem(self, node: Node) -> str | None:
-        """Why a node that `supports` accepts still cannot be built for this device."""
-        if self.target.has_float64 or all(value.type.dtype != FLOAT64 for value in (*node.sources, *node.outputs)):
-            return None
-        return f"it uses float64, which {self.target.processor} lacks (cl_khr_fp64); use float32 or the cpu device"
+    def _lacks_float64(self, node: Node) -> bool:
+        return not self.target.has_float64 and any(x.type.dtype == FLOAT64 for x in (*node.sources, *node.outputs))
 
     def rewrite(self, graph: Graph) -> None:
         optimize(graph, widen=not self.rounds_each_op)
@@ -64,8 +62,9 @@ class Gpu(Accelerator):
         )
         decompose(graph, keep=lambda node: type(node.op) in self.rules)
         for node in graph.nodes():
-            if node.sources and not node.op.opaque and (problem := self.problem(node)):
-                raise UnsupportedError(f"{node}: {problem}")
+            if node.sources and not node.op.opaque and self._lacks_float64(node) and not isinstance(node.op, Result):
+                lack = f"it needs float64, which {self.target.processor} lacks (cl_khr_fp64)"
+                raise UnsupportedError(f"{node}: {lack}; use the cpu device")
 
     def lower(self, region: Region) -> Plan:
         return lower(region, self.rules, self)

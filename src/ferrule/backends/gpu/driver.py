@@ -24,7 +24,10 @@ class Code:
 
 @dataclass(frozen=True)
 class Command:
-    """One launch. An argument is an int64, or a place: the number of one of the run's bases, and bytes past it."""
+    """One launch, which does nothing if it has 0 groups.
+
+    An argument is an int64, or a place: the number of one of the run's bases, and bytes past it.
+    """
 
     function: Any
     groups: int
@@ -70,8 +73,11 @@ class Driver(Protocol):
 
     def copy(self, target: Rows, source: Rows, row_bytes: int, rows: int) -> None: ...
 
-    def prepare(self, commands: Sequence[Command]) -> Callable[[Sequence[Memory]], None]:
-        """Something that enqueues all of `commands` on the given bases. Its calls never overlap."""
+    def prepare(self, commands: Sequence[Command], like: Any = None) -> Callable[[Sequence[Memory]], None]:
+        """Something that enqueues all of `commands` on the given bases. Its calls never overlap.
+
+        `like` is what this returned for the same functions at other sizes, so that the two can share what they build.
+        """
 
     def finish(self) -> None: ...
 

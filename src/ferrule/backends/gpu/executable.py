@@ -7,7 +7,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -33,6 +33,7 @@ SPARE_BYTES = 16 << 20
 @dataclass(eq=False)
 class _Uploaded:
     memory: Memory
+    size: int
 
 
 class GpuContext:
@@ -46,7 +47,7 @@ class GpuContext:
 
     def weight(self, weight: Weight) -> _Uploaded:
         if (uploaded := self.weights.get(key := weight.digest or digest(weight.content.data))) is None:
-            uploaded = self.weights[key] = _Uploaded(self.driver.upload(weight.content))
+            uploaded = self.weights[key] = _Uploaded(self.driver.upload(weight.content), len(weight.content))
         return uploaded
 
     def load(self, artifact: Artifact) -> list[Any]:
@@ -66,6 +67,8 @@ class GpuWorkspace(Workspace):
         self.slots[Frame.LOG_END] = self.log_start + self.log.nbytes
         # By the content of a log: what enqueues it, and the slots of the memory that it needs.
         self.prepared: dict[bytes, tuple[Callable[[Sequence[Memory]], None], list[int]]] = {}
+        # The newest of those for each sequence of kernels.
+        self.newest: weakref.WeakValueDictionary[tuple[int, ...], Any] = weakref.WeakValueDictionary()
 
 
 @dataclass
@@ -94,6 +97,13 @@ class GpuExecutable(Executable):
             ]
         self.registers = {port.address: port.register for port in ports if port.address}
         self.blocks = {block.address: number for number, block in enumerate(artifact.blocks)}
+
+    def whole_artifact(self, copies: dict[Any, Weight]) -> Artifact:
+        """With its weights read back from the device. `copies` has those that other executables share with it."""
+        for each in self.weights.values():
+            if each not in copies:
+                copies[each] = Weight(GpuArray(self.driver, each.memory, (each.size,), np.dtype(np.uint8)).numpy())
+        return replace(self.artifact, weights=[(slot, copies[each]) for slot, each in self.weights.items()])
 
     def new_workspace(self) -> GpuWorkspace:
         return GpuWorkspace(self.frame, len(self.artifact.blocks), max(LOG_WORDS, len(self.table)))
@@ -141,7 +151,7 @@ class GpuExecutable(Executable):
 
     def _enqueue(self, run: Any, log: Array) -> None:
         prepared, key = run.work.prepared, log.tobytes()
-        prepared[key] = enqueue, bases = prepared.pop(key, None) or self._prepare(log.tolist())
+        prepared[key] = enqueue, bases = prepared.pop(key, None) or self._prepare(run.work, log.tolist())
         if len(prepared) > MOST_PREPARED:
             del prepared[next(iter(prepared))]
         if not bases:
@@ -156,16 +166,18 @@ class GpuExecutable(Executable):
             self.driver.finish()
             run.trace.append((self.step_info(run.work), start, time.perf_counter()))
 
-    def _prepare(self, words: list[int]) -> tuple[Callable[[Sequence[Memory]], None], list[int]]:
-        commands, bases, position = [], dict[int, int](), 0
+    def _prepare(self, work: GpuWorkspace, words: list[int]) -> tuple[Callable[[Sequence[Memory]], None], list[int]]:
+        commands, kernels, bases, position = [], [], dict[int, int](), 0
         while position < len(words):
             kernel, count, groups = words[position : position + 3]
             rest = iter(words[position + 3 : (position := position + 3 + 2 * count)])
-            if groups > 0:
-                pairs = zip(rest, rest, strict=True)
-                arguments = [(bases.setdefault(base, len(bases)), offset) if base else offset for base, offset in pairs]
-                commands.append(Command(self.functions[kernel], groups, tuple(arguments)))
-        return self.driver.prepare(commands), list(bases)
+            # A launch with no work keeps its place, so that all sizes give the same sequence of kernels.
+            pairs = zip(rest, rest, strict=True) if groups > 0 else [(0, 0)] * count
+            arguments = [(bases.setdefault(base, len(bases)), offset) if base else offset for base, offset in pairs]
+            commands.append(Command(self.functions[kernel], max(groups, 0), tuple(arguments)))
+            kernels.append(kernel)
+        work.newest[tuple(kernels)] = enqueue = self.driver.prepare(commands, work.newest.get(tuple(kernels)))
+        return enqueue, list(bases)
 
     def _memory(self, run: GpuRun, slot: int) -> Memory:
         if slot in self.weights:

@@ -33,7 +33,7 @@ def install(machine, monkeypatch):
     yield install
     for stand_in in made:
         assert not stand_in.faults, "\n".join(stand_in.faults)
-        assert not stand_in.contexts()
+        assert not stand_in.contexts() and not stand_in.capture_mode()
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from onnx import parser
 from support.cuda.running import AMPERE, REAL, Foreign, on, read_through_dlpack
 from support.models import floats
 
-from ferrule import ort
+from ferrule import onnx_backend, ort
 from ferrule.backends.gpu.cuda import bindings
 from ferrule.ort.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
@@ -42,6 +42,16 @@ def test_a_provider_that_cannot_be_used_says_why(stand_in, install, monkeypatch)
         assert session().get_providers() == [CPU]
     with pytest.raises(Fail, match="install NVIDIA's display driver"):
         ort.OrtValue.ortvalue_from_numpy(X, "cuda")
+
+
+@pytest.mark.parametrize("call", ["cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuMemHostAlloc"])
+def test_a_full_card_leaves_the_model_to_the_next_provider(stand_in, call):
+    stand_in.failing[call] = 2
+    with pytest.warns(UserWarning, match="out of memory.*runs on CPUExecutionProvider"):
+        assert session().get_providers() == [CPU]
+    assert not onnx_backend.supports_device("CUDA")
+    stand_in.failing.clear()
+    assert session().get_providers() == [CUDA, CPU]
 
 
 @on(AMPERE, REAL)

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 from onnx import numpy_helper, parser
 from support.cuda.running import AMPERE, REAL, Foreign, array_in, graph_of, on, read_through_dlpack
+from support.cuda.stand_in import CONTEXT
 from support.decoder import LINKS, decoder
+from support.gpu_artifacts import assert_compiled_once
 from support.models import floats
 from typer.testing import CliRunner
 
@@ -49,10 +51,48 @@ def test_a_run_is_one_graph_launch_from_the_second_on(stand_in):
     stand_in.calls.clear()
     for x in inputs[6:]:
         np.testing.assert_array_equal(program.run({"x": x})["y"], summed(x))
-    work = {name: count for name, count in stand_in.calls.items() if not name.startswith("cuCtxP")}
+    work = {name: count for name, count in stand_in.calls.items() if not name.startswith(("cuCtxP", "cuThread"))}
     assert work == dict.fromkeys(
         ["cuMemcpyHtoDAsync_v2", "cuGraphLaunch", "cuMemcpyDtoHAsync_v2", "cuStreamSynchronize"], 6
     )
+
+
+def test_new_sizes_only_update_the_graph(stand_in):
+    a, b = ferrule.parameter("a", np.int32, ["m", 8]), ferrule.parameter("b", np.int32, ["n", "k"])
+    outputs = {"y": ops.cumulative("add", ops.cumulative("add", a, 0), 1), "z": ops.cumulative("add", b, 1)}
+    program, rng = ferrule.compile(ferrule.Graph([a, b], outputs), "cuda"), np.random.default_rng(0)
+
+    def start(m, n, k):
+        feeds = {"a": rng.integers(0, 99, (m, 8), np.int32), "b": rng.integers(0, 99, (n, k), np.int32)}
+        return feeds, program.start(feeds)
+
+    runs = [start(3, 0, 2), start(3, 0, 2)]
+    stand_in.calls.clear()
+    sizes = [(m, n, k) for m in (700, 0, 1, 40) for n, k in ((5, 3), (0, 4), (600, 1))]
+    runs += [start(*each) for each in sizes]
+    assert stand_in.calls["cuGraphLaunch"] == len(sizes) and stand_in.calls["cuGraphNodeSetEnabled"]
+    for name in ("cuGraphCreate", "cuGraphInstantiateWithFlags", "cuLaunchKernel", "cuModuleLoadDataEx"):
+        assert not stand_in.calls[name]
+    runs += [start(*sizes[number]) for number in rng.integers(0, len(sizes), 30)]
+    assert stand_in.calls["cuGraphInstantiateWithFlags"] < graphs.MAX_INSTANCES and program.compilations == 1
+    for feeds, pending in runs:
+        np.testing.assert_array_equal(pending.result()["y"], feeds["a"].cumsum(0).cumsum(1))
+        np.testing.assert_array_equal(pending.result()["z"], feeds["b"].cumsum(1))
+
+
+def test_a_decoders_steps_only_update_the_graph(stand_in):
+    program, by_hand = (ferrule.compile(decoder(), device, state=LINKS) for device in ("cuda", "reference"))
+    for step in range(9):
+        if step == 3:
+            stand_in.calls.clear()
+        tokens = {"tokens": np.array([step])}
+        np.testing.assert_allclose(program.run(tokens)["y"], by_hand.run(tokens)["y"], atol=2e-5, rtol=1e-4)
+    assert stand_in.calls["cuGraphLaunch"] >= 6 and not stand_in.calls["cuGraphInstantiateWithFlags"]
+
+
+@on(AMPERE, REAL)
+def test_one_artifact_serves_every_size_from_the_cache_and_from_a_pickle(tmp_path, monkeypatch):
+    assert_compiled_once("cuda", tmp_path, monkeypatch)
 
 
 @on(AMPERE, REAL)
@@ -106,7 +146,58 @@ def test_dlpack_in_and_out_copies_nothing_and_orders_the_streams(stand_in):
     np.testing.assert_array_equal(read_through_dlpack(stand_in, result, copy=True), summed(x))
     assert stand_in.calls["cuMemcpyDtoDAsync_v2"] == 1
     with pytest.raises(BufferError):
-        result.__dlpack__(dl_device=(1, 0))
+        result.__dlpack__(dl_device=(2, 1))
+
+
+def test_a_result_is_exported_to_main_memory_on_request(stand_in):
+    result = ferrule.compile(sums(), "cuda").start({"x": (x := integers(5, 8))}).outputs["y"]
+    np.testing.assert_array_equal(np.from_dlpack(result, device="cpu"), summed(x).astype(np.int32), strict=True)
+    with pytest.raises(BufferError, match="without a copy"):
+        np.from_dlpack(result, device="cpu", copy=False)
+
+
+def test_a_tensors_card_is_current_while_it_is_exported(stand_in):
+    class LikePyTorch(Foreign):
+        def __dlpack__(self, *, stream):
+            if stand_in.contexts()[-1:] != [CONTEXT]:
+                raise BufferError("the tensor is not on the current card")
+            return super().__dlpack__(stream=stream)
+
+    found = ferrule.compile(sums(), "cuda").run({"x": LikePyTorch(stand_in, x := integers(5, 8))})["y"]
+    np.testing.assert_array_equal(found, summed(x))
+
+
+def test_a_library_that_takes_no_stream_is_waited_for_on_the_legacy_one(stand_in):
+    class LikeTensorFlow(Foreign):
+        def __dlpack__(self, *, stream=None):
+            if stream is not None:
+                raise RuntimeError("a stream is not supported")
+            return super().__dlpack__(stream=1)
+
+    found = ferrule.compile(sums(), "cuda").run({"x": LikeTensorFlow(stand_in, x := integers(5, 8))})["y"]
+    np.testing.assert_array_equal(found, summed(x))
+
+
+def test_the_null_address_of_an_empty_tensor_reaches_no_kernel(stand_in):
+    x, i = ferrule.parameter("x", np.int32, ["n"]), ferrule.parameter("i", np.int64, [3])
+    outputs = {"padded": ops.pad(x, (1,), (2,), 7), "joined": ops.concat([x, ops.cast(i, np.int32), x], 0)}
+    feeds = {"x": Foreign(stand_in, integers(0)), "i": np.arange(3)}
+    feeds["x"].start = 0
+    found = ferrule.compile(ferrule.Graph([x, i], outputs), "cuda").run(feeds)
+    assert {name: y.tolist() for name, y in found.items()} == {"padded": [7, 7, 7], "joined": [0, 1, 2]}
+    assert open_driver("cuda").adopt("x", feeds["x"])[0].address in stand_in.allocations
+
+
+def test_runs_leave_another_threads_capture_alone(stand_in, monkeypatch):
+    monkeypatch.setattr(memory, "MAX_RETURNED", 2)
+    monkeypatch.setattr(memory, "MAX_SPARE_BYTES", 0)
+    stand_in.is_capturing = True
+    program = ferrule.compile(sums(), "cuda")
+    for x in integers(5, 5, 8):
+        pending = program.start({"x": Foreign(stand_in, x)})
+        np.testing.assert_array_equal(read_through_dlpack(stand_in, pending.outputs["y"]), summed(x))
+        pending.wait()
+    assert stand_in.calls["cuMemFree_v2"] and stand_in.calls["cuEventQuery"]
 
 
 def test_a_borrowed_tensor_lives_until_the_run_has_ended(stand_in):
@@ -131,7 +222,7 @@ def test_a_lent_result_is_not_reused_before_every_stream_has_finished(stand_in, 
         program.run({"x": -x})
     stand_in.cuCtxSynchronize()
     np.testing.assert_array_equal(np.array(seen).view(np.int32), [summed(x).ravel() for x in inputs])
-    assert stand_in.calls["cuMemAlloc_v2"] < 10
+    assert len(stand_in.allocations) < 10
 
 
 def test_a_misaligned_tensor_is_copied_for_the_tensor_cores(stand_in):

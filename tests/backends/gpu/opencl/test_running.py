@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from onnx import parser
 from support.decoder import LINKS, decoder
+from support.gpu_artifacts import assert_compiled_once
 from support.models import floats
 from support.opencl import NEEDS_OPENCL, assert_agrees
 
@@ -176,10 +177,48 @@ def test_a_device_without_float64(monkeypatch):
     monkeypatch.setattr(opencl, "_program", lambda *a, build=opencl._program: sources.append(a[-1]) or build(*a))
     assert_agrees(ferrule.Graph([x], {"y": ops.sin(x) + ops.cos(x)}), {"x": floats(9)})
     assert "double" not in sources[0]
-    wide = ferrule.Graph([x], {"y": ops.exp(ops.cast(x, np.float64))})
-    assert "cl_khr_fp64" in ferrule.validate(wide, "opencl")[0]
-    with pytest.raises(UnsupportedError, match="cl_khr_fp64"):
-        ferrule.compile(wide, "opencl").run({"x": floats(9)})
+    wide = ferrule.Graph([x], {"y": ops.exp(ops.cast(-x, np.float64))})
+    assert_agrees(wide, {"x": floats(9)}, program := ferrule.compile(wide, "opencl"))
+    assert len(program.host_ops) == 2 and ferrule.validate(wide, "opencl") == []
+
+
+IMAGES = [{"x": floats(1, 1, height, width)} for height, width in [(4, 6), (7, 3), (10, 15)]]
+RESIZE = """g (float[1, 1, h, w] x) => (float[1, 1, 5, 9] y) {
+    sizes = Constant<value_ints = [1, 1, 5, 9]>() y = Resize<mode = "%s">(x, , , sizes) }"""
+NEED_FLOAT64_INSIDE = {
+    "nearest": (RESIZE % "nearest", IMAGES),
+    "linear": (RESIZE % "linear", IMAGES),
+    "fixed sizes": (RESIZE.replace("h, w", "40, 70").replace("5, 9", "300, 9") % "linear", [{"x": floats(1, 1, 40, 70)}]),
+    "range": (
+        "g (float a, float b, float c) => (float[n] y) { y = Range(a, b, c) }",
+        [dict(zip("abc", map(np.float32, bounds), strict=True)) for bounds in [(0, 1, 0.1), (5, -2, -1.5)]],
+    ),
+    "multinomial": (
+        "g (float[n, 5] x) => (int32[n, 9] y) { y = Multinomial<sample_size = 9, seed = 1.0>(x) }",
+        [{"x": floats(2, 5)}, {"x": floats(3, 5)}],
+    ),
+    "power": (
+        "g (float[3] x, int64[3] n) => (float[3] y) { y = Pow(x, n) }",
+        [{"x": np.float32([-1, 1.5, -2]), "n": np.array([2**24 + 1, 3, -2])}],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", NEED_FLOAT64_INSIDE)
+def test_float32_models_run_on_a_device_without_float64(name, monkeypatch):
+    limit_target(monkeypatch, has_float64=False)
+    sources, (text, runs) = [], NEED_FLOAT64_INSIDE[name]
+    monkeypatch.setattr(opencl, "_program", lambda *a, build=opencl._program: sources.append(a[-1]) or build(*a))
+    content = parser.parse_model(f'<ir_version: 10, opset_import: ["": 21]> {text}').SerializeToString()
+    found, wanted = (ferrule.compile(ferrule.load(content), device) for device in ("opencl", "reference"))
+    for feeds in runs:
+        np.testing.assert_allclose(found.run(feeds)["y"], wanted.run(feeds)["y"], 1e-6, 1e-6, strict=True)
+    assert not any("double" in source for source in sources)
+    assert found.compilations == 1 and bool(found.host_ops) == (name != "fixed sizes")
+
+
+def test_one_artifact_serves_every_size_from_the_cache_and_from_a_pickle(tmp_path, monkeypatch):
+    assert_compiled_once("opencl", tmp_path, monkeypatch)
 
 
 def test_groups_shrink_to_what_a_built_kernel_allows(monkeypatch):

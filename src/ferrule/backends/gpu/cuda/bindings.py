@@ -26,6 +26,7 @@ CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
 CU_STREAM_NON_BLOCKING = 1
 CU_STREAM_LEGACY = 1
+CU_STREAM_CAPTURE_MODE_RELAXED = 2
 CU_EVENT_DISABLE_TIMING = 2
 CU_JIT_ERROR_LOG_BUFFER = 5
 CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES = 6
@@ -58,6 +59,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuCtxPushCurrent_v2": (_Handle,),
     "cuCtxPopCurrent_v2": (_To(_Handle),),
     "cuCtxSynchronize": (),
+    "cuThreadExchangeStreamCaptureMode": (_To(c_int),),
     "cuStreamCreate": (_To(_Handle), c_uint),
     "cuStreamSynchronize": (_Handle,),
     "cuStreamWaitEvent": (_Handle, _Handle, c_uint),
@@ -77,6 +79,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuGraphAddKernelNode_v2": (_To(_Handle), _Handle, _To(_Handle), c_size_t, _To(KernelNode)),
     "cuGraphInstantiateWithFlags": (_To(_Handle), _Handle, c_uint64),
     "cuGraphExecKernelNodeSetParams_v2": (_Handle, _Handle, _To(KernelNode)),
+    "cuGraphNodeSetEnabled": (_Handle, _Handle, c_uint),
     "cuGraphLaunch": (_Handle, _Handle),
     "cuGraphExecDestroy": (_Handle,),
     "cuGraphDestroy": (_Handle,),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from ferrule.backends.gpu.cuda import bindings
@@ -41,11 +43,15 @@ class Context:
     """The card's primary context, which PyTorch shares, and our one stream in it.
 
     Driver calls are made inside `with context:`, one thread at a time. That leaves the thread's own context as it was.
+    It also relaxes the thread's capture mode. Else allocating or waiting would fail while another thread captures a
+    graph, and would spoil that graph.
     """
 
     def __init__(self, card: Card) -> None:
         self.card, self.cuda, self._lock = card, api(), threading.RLock()
         self._handle = self.cuda.made("cuDevicePrimaryCtxRetain", self.cuda.made("cuDeviceGet", card.number))
+        # How deep the lock's holder has entered, and the capture mode that it had before.
+        self._depth, self._mode = 0, ctypes.c_int()
         with self:
             self.stream: int = self.cuda.made("cuStreamCreate", bindings.CU_STREAM_NON_BLOCKING)
 
@@ -53,17 +59,40 @@ class Context:
         self.cuda.require_same_process()
         self._lock.acquire()
         try:
-            self.cuda.cuCtxPushCurrent_v2(self._handle)
+            if not self._depth:
+                self.cuda.cuCtxPushCurrent_v2(self._handle)
+                self._mode.value = bindings.CU_STREAM_CAPTURE_MODE_RELAXED
+                try:
+                    self.cuda.cuThreadExchangeStreamCaptureMode(self._mode)
+                except BaseException:
+                    self.cuda.made("cuCtxPopCurrent_v2")
+                    raise
         except BaseException:
             self._lock.release()
             raise
+        self._depth += 1
         return self.cuda
 
     def __exit__(self, *_: object) -> None:
+        self._depth -= 1
         try:
-            self.cuda.made("cuCtxPopCurrent_v2")
+            if not self._depth:
+                try:
+                    self.cuda.cuThreadExchangeStreamCaptureMode(self._mode)
+                finally:
+                    self.cuda.made("cuCtxPopCurrent_v2")
         finally:
             self._lock.release()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """For calls into another library, which then takes this card for its current one. It may wait, so no lock."""
+        self.cuda.require_same_process()
+        self.cuda.cuCtxPushCurrent_v2(self._handle)
+        try:
+            yield
+        finally:
+            self.cuda.made("cuCtxPopCurrent_v2")
 
     def new_event(self) -> int:
         return self.cuda.made("cuEventCreate", bindings.CU_EVENT_DISABLE_TIMING)

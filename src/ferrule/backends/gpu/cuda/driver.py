@@ -15,7 +15,7 @@ import numpy as np
 from ferrule.backends.gpu.arrays import GpuArray
 from ferrule.backends.gpu.cuda import bindings, dlpack, ptx
 from ferrule.backends.gpu.cuda.card import Card, Context, attribute
-from ferrule.backends.gpu.cuda.graphs import Function, Launches
+from ferrule.backends.gpu.cuda.graphs import Function, Graph, Launches
 from ferrule.backends.gpu.cuda.memory import Block, Pool, Transfers
 from ferrule.backends.gpu.cuda.printer import ALIGNMENT, KERNEL_NAME, PtxBuilder
 from ferrule.backends.gpu.driver import Code, Command, Rows
@@ -105,12 +105,12 @@ class CudaDriver:
         arguments = (0, target.offset), (1, source.offset), target.pitch // unit, source.pitch // unit, width, count
         self.prepare([Command(function, -(-count // function.group), arguments)])([target.memory, source.memory])
 
-    def prepare(self, commands: Sequence[Command]) -> Launches:
+    def prepare(self, commands: Sequence[Command], like: Launches | None = None) -> Launches:
         with self.context as cuda:
             while self.garbage:  # An instance that is still running is freed when it ends.
                 destroy, handle = self.garbage.popleft()
                 getattr(cuda, destroy)(handle)
-        return Launches(self.context, commands, self.garbage)
+        return Launches(commands, like.graph if like else Graph(self.context, self.garbage))
 
     def finish(self) -> None:
         with self.context:
@@ -124,14 +124,24 @@ class CudaDriver:
         if card != self.card.number:
             raise FeedError(f"input {name!r} is on cuda:{card}, and the program on cuda:{self.card.number}; move it")
         if not isinstance(value, CudaTensor):
-            value = self.borrow(dlpack.take(name, value, self.context.stream))
+            value = self.take(name, value)
         array = value._array
         if array.memory.address % ALIGNMENT:
             array = copy.copy(array)
         return array.memory, array.shape, array.dtype
 
+    def take(self, name: str, value: Any) -> CudaTensor:
+        """Another library's tensor on this card. Our stream waits until it is filled."""
+        with self.context.current():  # PyTorch exports only from its current card.
+            span, is_ordered = dlpack.take(name, value, self.context.stream)
+        if not is_ordered:
+            self._order(bindings.CU_STREAM_LEGACY, self.context.stream)
+        return self.borrow(span)
+
     def borrow(self, span: dlpack.Span) -> CudaTensor:
-        block = self.pool.borrow(span.address, math.prod(span.shape) * span.dtype.itemsize, span.owner)
+        # An empty tensor's address may be null, and a guarded read looks at the start of an empty tensor.
+        size = math.prod(span.shape) * span.dtype.itemsize
+        block = self.pool.borrow(span.address, size, span.owner) if size else self.allocate(0)
         return self.export(block, span.shape, span.dtype)
 
     def export(self, memory: Block, shape: tuple[int, ...], dtype: DType) -> CudaTensor:
@@ -139,9 +149,12 @@ class CudaDriver:
 
     def hand_over(self, stream: int) -> None:
         """Make another stream wait for all that is enqueued on ours."""
+        self._order(self.context.stream, stream)
+
+    def _order(self, first: int, then: int) -> None:
         with self.context as cuda:
-            cuda.cuEventRecord(self.handing_over, self.context.stream)
-            cuda.cuStreamWaitEvent(stream, self.handing_over, 0)
+            cuda.cuEventRecord(self.handing_over, first)
+            cuda.cuStreamWaitEvent(then, self.handing_over, 0)
 
 
 class CudaTensor:
@@ -164,6 +177,10 @@ class CudaTensor:
     def __dlpack__(
         self, *, stream: int | None = None, max_version: Any = None, dl_device: Any = None, copy: bool | None = None
     ) -> Any:
+        if dl_device is not None and tuple(dl_device) == (dlpack.CPU, 0):
+            if copy is False:
+                raise BufferError(f"{self} cannot reach main memory without a copy; leave out copy=False")
+            return dlpack.host_capsule(self._array.numpy())
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"{self} is not on the DLPack device {dl_device}; use numpy.asarray to copy it")
         block = (self._array.__copy__() if copy else self._array).memory

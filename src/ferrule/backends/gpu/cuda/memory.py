@@ -14,7 +14,7 @@ from ferrule.ir import Array
 
 # More unused memory than this goes back to the driver before any new is asked for.
 MAX_SPARE_BYTES = 1 << 30
-# Blocks that were lent out are taken back this many at a time, or when they hold this much.
+# Blocks that were lent out are freed this many at a time, or when they hold this much.
 MAX_RETURNED, MAX_RETURNED_BYTES = 64, 256 << 20
 PINNED_BYTES = 32 << 20
 
@@ -71,7 +71,7 @@ class Pool:
                 continue
             self.returned.append((address, size))
             if len(self.returned) >= MAX_RETURNED or sum(size for _, size in self.returned) >= MAX_RETURNED_BYTES:
-                self._take_back()
+                self._free_returned()
         if self.dropped:
             event = self.events.pop() if self.events else self.context.new_event()
             self.owners.append((event, [self.dropped.popleft() for _ in range(len(self.dropped))]))
@@ -79,17 +79,16 @@ class Pool:
         while self.owners and not self.cuda.cuEventQuery(self.owners[0][0]):
             self.events.append(self.owners.popleft()[0])
 
-    def _take_back(self) -> None:
-        self.cuda.cuCtxSynchronize()
+    def _free_returned(self) -> None:
+        """To reuse them we would have to synchronise the context, which spoils a capture in any mode."""
         while self.returned:
-            address, size = self.returned.pop()
-            self.spare.setdefault(size, []).append(address)
+            self.cuda.cuMemFree_v2(self.returned.pop()[0])
 
     def _new(self, size: int) -> int:
         if sum(each * len(addresses) for each, addresses in self.spare.items()) <= MAX_SPARE_BYTES:
             with suppress(LimitError):
                 return self.cuda.made("cuMemAlloc_v2", size)
-        self._take_back()
+        self._free_returned()
         while self.spare:
             for address in self.spare.popitem()[1]:
                 self.cuda.cuMemFree_v2(address)

@@ -136,9 +136,9 @@ class OpenClDriver:
         with _reporting("copying"):
             self.cl.enqueue_copy(self.queue, target.memory, source.memory, **where)
 
-    def prepare(self, commands: Sequence[Command]) -> Callable[[Sequence[Memory]], None]:
+    def prepare(self, commands: Sequence[Command], like: Any = None) -> Callable[[Sequence[Memory]], None]:
         launches = []
-        for command in commands:
+        for command in (each for each in commands if each.groups):
             kernel, group = command.function
             # Each with its position among the kernel's arguments.
             buffers: list[tuple[int, int]] = []
