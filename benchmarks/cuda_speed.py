@@ -88,7 +88,7 @@ def measure(name: str, batch: int, folder: Path) -> dict[str, dict[str, float]]:
 
     def ours() -> object:
         if not programs:
-            programs.append(ferrule.compile(ferrule.load(folder / "model.onnx"), "cuda"))
+            programs.append(ferrule.compile(ferrule.load(folder / "model.onnx"), "cuda", precision="half"))
         return programs[0].start(feeds).outputs["output"]
 
     def theirs() -> object:

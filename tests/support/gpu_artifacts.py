@@ -32,9 +32,11 @@ def assert_compiled_once(device, folder, monkeypatch):
         return program.statistics["compilations"], program.statistics["cache_hits"]
 
     assert counts(ferrule.compile(ferrule.load(path), device)) == (1, 0)
-    assert counts(program := ferrule.compile(ferrule.load(path), device)) == (0, 1)
+    program = ferrule.compile(ferrule.load(path), device)
+    assert counts(program) == (0, 1)
     for number in range(2):  # The second time from a program that was itself unpickled.
         content = pickle.dumps(program)
         monkeypatch.setenv("FERRULE_CACHE_DIR", str(folder / f"empty{number}"))
-        assert counts(program := pickle.loads(content)) == (0, 0)
+        program = pickle.loads(content)
+        assert counts(program) == (0, 0)
         assert not program.compiler.artifacts, "the weights are held in main memory too"

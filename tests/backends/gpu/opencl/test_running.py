@@ -188,7 +188,10 @@ RESIZE = """g (float[1, 1, h, w] x) => (float[1, 1, 5, 9] y) {
 NEED_FLOAT64_INSIDE = {
     "nearest": (RESIZE % "nearest", IMAGES),
     "linear": (RESIZE % "linear", IMAGES),
-    "fixed sizes": (RESIZE.replace("h, w", "40, 70").replace("5, 9", "300, 9") % "linear", [{"x": floats(1, 1, 40, 70)}]),
+    "fixed sizes": (
+        RESIZE.replace("h, w", "40, 70").replace("5, 9", "300, 9") % "linear",
+        [{"x": floats(1, 1, 40, 70)}],
+    ),
     "range": (
         "g (float a, float b, float c) => (float[n] y) { y = Range(a, b, c) }",
         [dict(zip("abc", map(np.float32, bounds), strict=True)) for bounds in [(0, 1, 0.1), (5, -2, -1.5)]],
