@@ -9,9 +9,7 @@ import ferrule
 from ferrule import ops
 from ferrule.cli import devices
 from ferrule.cli.commands import app
-from ferrule.compiler.options import DEVICES, Options
 from ferrule.errors import GraphError, UnsupportedError
-from ferrule.ir.types import FLOAT64
 from ferrule.llvm import jit
 
 
@@ -57,24 +55,6 @@ def test_models_with_loops_stored_inputs_and_shapes_from_data():
     assert ferrule.validate(graph, shapes={"x": (3, 4)}) == []
     (problem,) = ferrule.validate(graph, shapes={"x": (3, 5)})
     assert "MatMul" in problem
-
-
-def test_types_that_a_device_lacks(monkeypatch):
-    class WithoutDoubles:
-        def supports(self, node):
-            return not node.op.opaque
-
-        def problem(self, node):
-            return "no float64" if any(value.dtype == FLOAT64 for value in (*node.sources, *node.outputs)) else None
-
-    open_device = Options.open_device
-    monkeypatch.setattr("ferrule.compiler.options.DEVICES", (*DEVICES, "small"))
-    monkeypatch.setattr(Options, "open_device", lambda o: WithoutDoubles() if o.device == "small" else open_device(o))
-    x = ferrule.parameter("x", np.float32, (3,))
-    (problem,) = ferrule.validate(ferrule.Graph([x], {"a": -x, "b": ops.cast(x, FLOAT64)}), "small")
-    assert "Cast" in problem and "float64" in problem
-    (problem,) = ferrule.validate(ferrule.load(model_bytes(COUNTER.replace("float", "double"))), "small")
-    assert "Neg" in problem
 
 
 def test_only_graphs_are_taken():

@@ -81,8 +81,8 @@ class IOBinding:
         if not self._targets:
             raise translated(RunError("no output is bound; call bind_output for each that you want"))
         values = (unwrapped(value) for value in (*self._feeds.values(), *self._targets.values()))
-        for tensor in {value.__dlpack_device__(): value for value in values if is_on_gpu(value)}.values():
-            gpu_memory().wait_for_others(tensor)
+        if on_gpus := list(filter(is_on_gpu, values)):
+            gpu_memory().wait_for_others(on_gpus)
         for (name, target), result in zip(self._targets.items(), run(list(self._targets), self._feeds), strict=True):
             if target is None:
                 if (card := self._cards[name]) is not None and OrtValue(result).is_tensor():

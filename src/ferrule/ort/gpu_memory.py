@@ -62,7 +62,12 @@ def overwrite(tensor: CudaTensor, value: Any) -> None:
             driver.copy(Rows(target.memory, 0, size), Rows(source.memory, 0, size), size, 1)
 
 
-def wait_for_others(tensor: Any) -> None:
-    """An address says nothing of the stream that fills it, so this waits for every stream on the card."""
-    with _card(tensor.__dlpack_device__()[1]) as driver, driver.context as cuda:
-        cuda.cuCtxSynchronize()
+def wait_for_others(tensors: Sequence[Any]) -> None:
+    """An address says nothing of the stream that fills it, so this waits for every stream on the card.
+
+    That spoils any capture of a graph, so it is left out for memory whose address nobody else has.
+    """
+    exposed = [each for each in tensors if not isinstance(each, CudaTensor) or each._array.memory.is_lent]
+    for number in {each.__dlpack_device__()[1] for each in exposed}:
+        with _card(number) as driver, driver.context as cuda:
+            cuda.cuCtxSynchronize()

@@ -81,6 +81,16 @@ def test_values_and_bindings_on_the_card():
         model.run_with_iobinding(binding)
 
 
+def test_a_binding_of_our_own_values_leaves_a_capture_alone(stand_in):
+    stand_in.is_capturing = True
+    binding = (model := session()).io_binding()
+    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(X, "cuda"))
+    binding.bind_cpu_input("rows", ROWS)
+    binding.bind_output("z", "cuda")
+    model.run_with_iobinding(binding)
+    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], X[ROWS])
+
+
 def test_another_librarys_tensor_by_address_or_by_dlpack(stand_in):
     binding = (model := session()).io_binding()
     binding.bind_input("x", "cuda", 0, np.float32, [4, 3], Foreign(stand_in, X, offset=4).start + 4)

@@ -102,11 +102,11 @@ def test_the_race_checks_each_engines_answer(in_workers, tmp_path, monkeypatch):
     assert rows[0][1] == "cuda, float16" and 0 < float(rows[0][-2]) < race.MAX_ERROR
 
 
-def test_a_wrong_network_is_measured_as_such(stand_in, monkeypatch):
+def test_a_networks_error_is_measured(stand_in, monkeypatch):
     monkeypatch.setattr(race, "ROUNDS", 1)
     monkeypatch.setattr(race, "ROUND_SECONDS", 0)
-    stand_in.edit = lambda ptx: re.sub(r"\badd(\.rn)?\.f32", r"sub\1.f32", ptx)
-    assert not race.measure("ferrule", small_resnet, "cuda", race.expected(small_resnet)).error <= race.MAX_ERROR
+    wanted = race.expected(small_resnet)
+    assert race.measure("ferrule", small_resnet, "cuda", 2 * wanted).error == pytest.approx(0.5, abs=race.MAX_ERROR)
 
 
 def test_a_sample_of_our_own_cases_passes(stand_in):

@@ -200,6 +200,14 @@ NEED_FLOAT64_INSIDE = {
         "g (float[n, 5] x) => (int32[n, 9] y) { y = Multinomial<sample_size = 9, seed = 1.0>(x) }",
         [{"x": floats(2, 5)}, {"x": floats(3, 5)}],
     ),
+    "loop": (
+        """g (float[3] x, int64 n) => (float[3] y) {
+            wide = Cast<to = 11>(x)
+            last = Loop(n, , wide) <body = b (int64 i, bool go, double[3] a) => (bool on, double[3] c) {
+                on = Identity(go) c = Add(a, wide) }>
+            y = Cast<to = 1>(last) }""",
+        [{"x": floats(3), "n": np.array(3)}],
+    ),
     "power": (
         "g (float[3] x, int64[3] n) => (float[3] y) { y = Pow(x, n) }",
         [{"x": np.float32([-1, 1.5, -2]), "n": np.array([2**24 + 1, 3, -2])}],
@@ -217,7 +225,7 @@ def test_float32_models_run_on_a_device_without_float64(name, monkeypatch):
     for feeds in runs:
         np.testing.assert_allclose(found.run(feeds)["y"], wanted.run(feeds)["y"], 1e-6, 1e-6, strict=True)
     assert not any("double" in source for source in sources)
-    assert found.compilations == 1 and bool(found.host_ops) == (name != "fixed sizes")
+    assert found.compilations == 1 + (name == "loop") and bool(found.host_ops) == (name != "fixed sizes")
 
 
 def test_one_artifact_serves_every_size_from_the_cache_and_from_a_pickle(tmp_path, monkeypatch):

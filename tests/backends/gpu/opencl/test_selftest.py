@@ -22,6 +22,7 @@ def test_onnx_cases_are_judged_by_the_reference(monkeypatch):
         "test_neg_expanded": "y = Neg(x)",
         "test_random": "y = RandomUniformLike(x)",
         "test_seeded": "y = RandomUniformLike<seed = 1.0>(x)",
+        "test_text": "s = Cast<to = 8>(x) y = Cast<to = 1>(s)",
         "test_unknown": "y = NoSuchOp(x)",
     }
     tests = [node_test(*each) for each in bodies.items()]
@@ -30,6 +31,7 @@ def test_onnx_cases_are_judged_by_the_reference(monkeypatch):
     assert [(each.name, each.verdict, each.uses_host) for each in outcomes] == [
         ("onnx neg", "passed", False),
         ("onnx random", "skipped", False),
-        ("onnx seeded", "passed", True),
+        ("onnx seeded", "passed", False),
+        ("onnx text", "passed", True),
         ("onnx unknown", "skipped", False),
     ]

@@ -61,7 +61,9 @@ class Pool:
 
     def borrow(self, address: int, size: int, owner: Any) -> Block:
         """Another library's memory. `owner` lives until the stream has finished with it."""
-        return Block(address, size, lambda _: self.dropped.append(owner))
+        block = Block(address, size, lambda _: self.dropped.append(owner))
+        block.is_lent = True
+        return block
 
     def collect(self) -> None:
         while self.released:
