@@ -6,6 +6,7 @@ import faulthandler
 import multiprocessing
 import os
 import signal
+import threading
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -103,10 +104,19 @@ def _serve(pipe: Any, log: Path, environment: Mapping[str, str]) -> None:
     faulthandler.enable(file, all_threads=False)
     if hasattr(faulthandler, "register"):
         faulthandler.register(signal.SIGTERM, file, all_threads=False, chain=True)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     pipe.send((True, None))
     with suppress(EOFError, ConnectionError):  # The parent has gone.
         while True:
             pipe.send(_attempt(pipe.recv()))
+
+
+def _end_with_parent() -> None:
+    """Else a hung kernel would keep the card after the command was killed."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 def _attempt(job: Callable[[], Any]) -> tuple[bool, Any]:
