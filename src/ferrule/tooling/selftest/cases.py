@@ -87,7 +87,9 @@ def onnx_cases() -> Iterator[Case]:
         if test.model is not None and test.data_sets and "_expanded" not in test.name:
             names = [value.name for value in test.model.graph.input]
             runs = [dict(zip(names, map(_plain, inputs), strict=False)) for inputs, _ in test.data_sets]
-            make = partial(_loaded, test.model.SerializeToString(), runs * RUNS)
+            # A seed's later draws depend on when a device expands the node, so only the first can be compared.
+            is_seeded = any(each.name == "seed" for node in test.model.graph.node for each in node.attribute)
+            make = partial(_loaded, test.model.SerializeToString(), runs[:1] if is_seeded else runs * RUNS)
             yield Case(f"onnx {test.name.removeprefix('test_')}", make)
 
 
