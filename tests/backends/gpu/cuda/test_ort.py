@@ -8,7 +8,7 @@ from onnx import parser
 from support.cuda.running import AMPERE, REAL, Foreign, on, read_through_dlpack
 from support.models import floats
 
-from ferrule import ort
+from ferrule import onnx_backend, ort
 from ferrule.backends.gpu.cuda import bindings
 from ferrule.ort.capi.onnxruntime_pybind11_state import Fail, InvalidArgument
 
@@ -44,6 +44,16 @@ def test_a_provider_that_cannot_be_used_says_why(stand_in, install, monkeypatch)
         ort.OrtValue.ortvalue_from_numpy(X, "cuda")
 
 
+@pytest.mark.parametrize("call", ["cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuMemHostAlloc"])
+def test_a_full_card_leaves_the_model_to_the_next_provider(stand_in, call):
+    stand_in.failing[call] = 2
+    with pytest.warns(UserWarning, match="out of memory.*runs on CPUExecutionProvider"):
+        assert session().get_providers() == [CPU]
+    assert not onnx_backend.supports_device("CUDA")
+    stand_in.failing.clear()
+    assert session().get_providers() == [CUDA, CPU]
+
+
 @on(AMPERE, REAL)
 def test_values_and_bindings_on_the_card():
     x = ort.OrtValue.ortvalue_from_numpy(X * 0, "cuda", 0)
@@ -69,6 +79,16 @@ def test_values_and_bindings_on_the_card():
     binding.bind_cpu_input("rows", ROWS + 1)
     with pytest.raises(InvalidArgument, match="got index 4"):
         model.run_with_iobinding(binding)
+
+
+def test_a_binding_of_our_own_values_leaves_a_capture_alone(stand_in):
+    stand_in.is_capturing = True
+    binding = (model := session()).io_binding()
+    binding.bind_ortvalue_input("x", ort.OrtValue.ortvalue_from_numpy(X, "cuda"))
+    binding.bind_cpu_input("rows", ROWS)
+    binding.bind_output("z", "cuda")
+    model.run_with_iobinding(binding)
+    np.testing.assert_array_equal(binding.copy_outputs_to_cpu()[0], X[ROWS])
 
 
 def test_another_librarys_tensor_by_address_or_by_dlpack(stand_in):
