@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from ferrule.backends.tuning import Tuning
     from ferrule.ir import Array, Graph, Node, Output
     from ferrule.lower.control import Region
     from ferrule.lower.steps import Plan
@@ -28,6 +29,7 @@ class Device(Protocol):
 
     # All that decides what is built from a graph.
     identity: str
+    tuning: Tuning
 
     def supports(self, node: Node) -> bool:
         """Whether the device can take this node. Any other runs on the host."""

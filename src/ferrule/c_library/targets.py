@@ -6,6 +6,7 @@ import sys
 from dataclasses import replace
 
 from ferrule.backends.cpu import Cpu
+from ferrule.backends.cpu.device import USUAL_CACHE_BYTES
 from ferrule.errors import UnsupportedError
 from ferrule.llvm.target import Target, host_target, portable_target
 
@@ -34,6 +35,7 @@ def device_for(name: str, half: bool) -> Cpu:
         family, added = _PORTABLE[name]
         least = portable_target(family)
         device.target = replace(least, features=least.features + added)
+        device.cache_bytes, device.tuning.chosen = USUAL_CACHE_BYTES, {}
     device.is_guarded = False
     return device
 

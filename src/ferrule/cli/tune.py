@@ -17,7 +17,8 @@ def tune(
     inputs: commands.Inputs = None,
     shapes: commands.Shapes = None,
     seed: commands.Seed = 0,
-    device: Annotated[str, typer.Option(help="opencl or cuda, with :N to choose among several.")] = "opencl",
+    device: Annotated[str, typer.Option(help="cpu, opencl or cuda, with :N to choose among several.")] = "opencl",
+    threads: commands.Threads = None,
     precision: commands.Precision = "full",
     thorough: Annotated[bool, typer.Option("--thorough", help="Try every candidate, not only the likeliest.")] = False,
     output: Annotated[
@@ -25,10 +26,10 @@ def tune(
         typer.Option("--output", "-o", help="The results file to add to.", show_default="the one that programs read"),
     ] = None,
 ) -> None:
-    """Measure work-group and tile sizes for a model's kernels on a GPU, and keep the quickest."""
+    """Measure blocking, work-group and tile sizes for a model's kernels, and keep the quickest."""
     from ferrule.tooling import tuner  # Here, since it loads LLVM.
 
-    options, graph = Options(device, None, precision), api.load(hub.locate(model))
+    options, graph = Options(device, threads, precision), api.load(hub.locate(model))
     with commands.feeding(graph, inputs, shapes, seed) as feeds:
         findings, path = tuner.tune(
             graph, feeds, options, thorough, output, lambda done, total: display.row("trial", f"{done} of {total}")

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -131,14 +132,33 @@ _INSTRUCTIONS = re.compile(
 
 
 @cache
+def _first_processor() -> dict[str, str]:
+    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        return {key.strip(): rest.strip() for key, _, rest in (x.partition(":") for x in takewhile(str.strip, lines))}
+    return {}
+
+
 def instruction_sets() -> str | None:
     """A name for all that this processor can run, found without LLVM. None where the system does not tell."""
-    with suppress(OSError), open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
-        for line in lines:
-            key, _, names = line.partition(":")
-            if key.strip() in ("flags", "Features"):
-                found = _INSTRUCTIONS.findall(names) if key.strip() == "flags" else names.split()
-                return " ".join([os.uname().machine, *sorted(found)])
+    facts = _first_processor()
+    found = _INSTRUCTIONS.findall(facts["flags"]) if "flags" in facts else facts.get("Features", "").split()
+    return " ".join([os.uname().machine, *sorted(found)]) if found else None
+
+
+def processor_name() -> str:
+    facts = _first_processor()
+    return " ".join(facts[key] for key in ("model name", "cpu family", "model", "CPU part") if key in facts)
+
+
+def second_level_cache() -> int | None:
+    """Its bytes for each core that shares it, where the system tells."""
+    with suppress(OSError, ValueError, ZeroDivisionError):
+        core = Path("/sys/devices/system/cpu/cpu0")
+        for folder in core.glob("cache/index*"):
+            if (folder / "level").read_text() == "2\n":
+                masks = folder / "shared_cpu_map", core / "topology/thread_siblings"
+                sharers, threads = (int(mask.read_text().replace(",", ""), 16).bit_count() for mask in masks)
+                return (int((folder / "size").read_text().rstrip("K\n")) << 10) // max(sharers // threads, 1)
     return None
 
 

@@ -1,4 +1,4 @@
-"""Finding the quickest work-group and tile sizes for a model's kernels, by running it with each candidate."""
+"""Finding the quickest blocking, work-group and tile sizes for a model's kernels, by running it with each candidate."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ferrule.backends.gpu.device import Gpu
-from ferrule.backends.gpu.tuning import Choice, read_results, results_file, write_results
+from ferrule.backends.tuning import Choice, read_results, results_file, write_results
 from ferrule.compiler.options import Options
 from ferrule.compiler.program import Program
 from ferrule.compiler.source import Source
@@ -42,8 +41,8 @@ def tune(
     on_trial: Callable[[int, int], None] = lambda done, total: None,
 ) -> tuple[list[Finding], Path]:
     """Each trial gives every kernel its next candidate, so a model costs as many builds as one kernel would."""
-    if options.family not in ("opencl", "cuda"):
-        raise UnsupportedError(f"the device {options.device!r} has nothing to tune; choose opencl or cuda")
+    if options.family == "reference":
+        raise UnsupportedError(f"the device {options.device!r} has nothing to tune; choose cpu, opencl or cuda")
     if (path := path or results_file()) is None:
         raise UnsupportedError("there is no cache folder for the results; name a file for them")
     # A file that is damaged or cannot be written is found before the work, not after it.
@@ -52,8 +51,8 @@ def tune(
     trial, trials = 0, 1
     while trial < trials:
         program = Program(Source.of(graph.copy()), options)
-        device = program.accelerator
-        assert isinstance(device, Gpu)
+        assert program.compiler is not None
+        device = program.compiler.device
         device.tuning.trial = trial
         program.prepare().run(feeds)
         for _ in range(REPEATS[thorough]):
@@ -61,7 +60,7 @@ def tune(
             program.launch(feeds, trace=trace)
             for step, start, end in trace:
                 timings[step.key] = timings.get(step.key, 0) + end - start
-            timings.pop("", None)  # Host ops.
+            timings.pop("", None)  # Host ops, and kernels that have no choices.
             for key, seconds in timings.items():
                 tried, choice = times.setdefault(key, {}), device.tuning.given[key]
                 tried[choice] = min(seconds, tried.get(choice, seconds))
@@ -69,9 +68,8 @@ def tune(
         trials = trials if thorough else min(trials, QUICK_TRIALS)
         on_trial(trial, trials)
     findings = [_finding(key, tried) for key, tried in times.items()]
-    assert isinstance(device, Gpu)
     results = read_results(path)
-    results.setdefault(device.driver.name, {}).update({finding.key: finding.choice for finding in findings})
+    results.setdefault(device.tuning.device, {}).update({finding.key: finding.choice for finding in findings})
     write_results(path, results)
     return findings, path
 

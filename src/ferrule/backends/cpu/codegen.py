@@ -96,7 +96,7 @@ class _Writer(TableWriter):
 
     def kernel(self, step: Step, at: Scope) -> tuple[Any, ...]:
         launch, slots, position = self.launches[step], self.slots, len(self.records)
-        self.describe(step, at, launch.sites)
+        self.describe(step, at, launch.sites, getattr(step.action, "key", ""))
         self._function(launch.function)
         scratch = self.scratch.get(step) or (slots.number(0),) * 2
         self.records += [slots.of(launch.units, at), slots.of(launch.cost, at), *scratch]

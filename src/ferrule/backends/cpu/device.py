@@ -9,17 +9,26 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from ferrule.backends.device import Progress
+from ferrule.backends.tuning import Tuning
 from ferrule.llvm.target import Target, current_target
 from ferrule.runtime.abi import MAX_THREADS
 from ferrule.runtime.artifact import Artifact
 from ferrule.runtime.cpu import CpuExecutable, GuardedExecutable
-from ferrule.runtime.system import instruction_sets, may_use_matrix_registers, usable_cores
+from ferrule.runtime.system import (
+    instruction_sets,
+    may_use_matrix_registers,
+    processor_name,
+    second_level_cache,
+    usable_cores,
+)
 
 if TYPE_CHECKING:
     from ferrule.ir import Graph, Node, Output
     from ferrule.lower.control import Region
     from ferrule.lower.steps import Plan
     from ferrule.ops.opaque import Host
+
+USUAL_CACHE_BYTES = 1 << 20
 
 
 class Cpu:
@@ -30,7 +39,15 @@ class Cpu:
         self.target_name = os.environ.get("FERRULE_TARGET", "")
         instructions = (not self.target_name and instruction_sets()) or repr(self.target)
         self.may_use_amx = os.environ.get("FERRULE_AMX") != "0" and "amx" in instructions and may_use_matrix_registers()
-        self.identity = repr((instructions, half, self.winograd, self.may_use_amx, self.is_guarded))
+        self.tuning = Tuning(f"{processor_name()} {self.target_name}".strip() or "CPU")
+        # Cache sizes are no part of it. They decide only speed, and an artifact should serve a whole fleet.
+        tuned = sorted(self.tuning.chosen.items())
+        self.identity = repr((instructions, half, self.winograd, self.may_use_amx, self.is_guarded, tuned))
+
+    @cached_property
+    def cache_bytes(self) -> int:
+        """A core's share of the second-level cache."""
+        return min(max(second_level_cache() or USUAL_CACHE_BYTES, 256 << 10), 4 << 20)
 
     @cached_property
     def target(self) -> Target:
@@ -74,4 +91,8 @@ class Cpu:
         return emit(plan, self.target, self.is_guarded, progress)
 
     def load(self, artifact: Artifact) -> CpuExecutable:
+        products = [step.kernel for step in artifact.steps if step.kernel.startswith(("Gemm", "AmxGemm", "Winograd"))]
+        if self.half and products and not any(kernel.endswith(" half") for kernel in products):
+            reason = "this processor lacks bfloat16 products, or no layer of this graph would gain from them"
+            warnings.warn(f'precision="half" changes nothing here: {reason}', stacklevel=1)
         return (GuardedExecutable if self.is_guarded else CpuExecutable)(artifact, self.threads)

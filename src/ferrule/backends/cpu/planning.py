@@ -12,6 +12,7 @@ from ferrule.backends.cpu.packing import Weights
 from ferrule.backends.cpu.rules import group_norm
 from ferrule.backends.cpu.rules.table import RULES, has_rule
 from ferrule.backends.cpu.rules.winograd import suits_winograd
+from ferrule.backends.tuning import Tuning
 from ferrule.ir import Graph
 from ferrule.llvm.target import Target
 from ferrule.lower.control import Region
@@ -32,6 +33,9 @@ class Machine:
     half: bool
     winograd: bool
     has_amx: bool
+    # What a kernel may keep busy of a core's second-level cache. The rest is for what streams through.
+    busy_bytes: int
+    tuning: Tuning
     weights: Weights = field(default_factory=Weights)
 
 
@@ -45,5 +49,7 @@ def run_passes(graph: Graph, device: Any) -> None:
 
 
 def plan(region: Region, device: Any) -> Plan:
-    machine = Machine(device.target, device.half, device.winograd, device.has_amx)
+    machine = Machine(
+        device.target, device.half, device.winograd, device.has_amx, device.cache_bytes // 4, device.tuning
+    )
     return fuse_multi_output(fuse_concats(lower(region, RULES, machine)))

@@ -11,7 +11,8 @@ from ferrule.backends.gpu.driver import Code
 from ferrule.backends.gpu.emitter import GpuEmitter
 from ferrule.backends.gpu.kernels import attention, depthwise, elementwise, gemm, reduce, scatter
 from ferrule.backends.gpu.target import GpuTarget
-from ferrule.backends.gpu.tuning import Tuning, group_sizes, kernel_key
+from ferrule.backends.gpu.tuning import group_sizes
+from ferrule.backends.tuning import Tuning, kernel_key
 from ferrule.codegen import scan, top_k
 from ferrule.codegen.kernel_cache import KernelCache
 from ferrule.ir import Size

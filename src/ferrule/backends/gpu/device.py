@@ -15,7 +15,7 @@ from ferrule.backends.gpu.driver import Driver, GroupTooLarge
 from ferrule.backends.gpu.executable import GpuContext, GpuExecutable
 from ferrule.backends.gpu.rules.table import RULES
 from ferrule.backends.gpu.table import write_table
-from ferrule.backends.gpu.tuning import Tuning, usual_results
+from ferrule.backends.tuning import Tuning
 from ferrule.cache import digest
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Graph, Node, Result
@@ -43,7 +43,7 @@ class Gpu(Accelerator):
         self.rounds_each_op = False
         self.rules, self.templates = dict(RULES), dict(TEMPLATES)
         self.context = GpuContext(driver, os.environ.get("FERRULE_GUARD") == "1")
-        self.tuning = Tuning(usual_results().get(driver.name, {}))
+        self.tuning = Tuning(driver.name)
         tuned, host = digest(repr(sorted(self.tuning.chosen.items()))), instruction_sets() or host_target()
         self.identity = repr((driver.name, self.target, half, tuned, host, self.context.is_guarded))
 

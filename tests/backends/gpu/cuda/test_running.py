@@ -24,7 +24,7 @@ from ferrule.backends.gpu.arrays import GpuArray
 from ferrule.backends.gpu.cuda import bindings, device, dlpack, graphs, memory
 from ferrule.backends.gpu.cuda.device import open_driver
 from ferrule.backends.gpu.cuda.tensor_cores.gemm import TILES
-from ferrule.backends.gpu.tuning import read_results
+from ferrule.backends.tuning import read_results
 from ferrule.cli.tune import commands
 from ferrule.errors import DivisionError, FeedError, IndexRangeError, LimitError, UnsupportedError
 from ferrule.ir.types import BFLOAT16

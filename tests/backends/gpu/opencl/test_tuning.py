@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import ferrule
 from ferrule import ops
-from ferrule.backends.gpu.tuning import read_results
+from ferrule.backends.tuning import read_results
 from ferrule.cli.tune import commands
 from ferrule.errors import UnsupportedError
 

@@ -1,4 +1,4 @@
-"""The lowering rules for matrix multiplication on the CPU: operand layouts, the micro-tile and cache blocking.
+"""The lowering rules for matrix multiplication on the CPU: operand layouts and the micro-tile.
 
 `kernels.gemm.driver` defines the words tile, panel, block, chunk and piece.
 """
@@ -12,10 +12,11 @@ from dataclasses import replace
 import numpy as np
 
 from ferrule.backends.cpu.kernels.gemm import amx
-from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, UNITS_A_THREAD, USUAL_THREADS, Blocking, Gemm
+from ferrule.backends.cpu.kernels.gemm.driver import ROWS_TO_HIDE_MEMORY, Gemm
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.saturation import ExtraSteps
 from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
+from ferrule.backends.cpu.rules.blocking import TYPICAL_ROWS, amx_blocking, tuned_blocking
 from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
 from ferrule.ir import DType, Node, Shape, Size
 from ferrule.ir.sizes import ceil_divide, fixed, hint, product
@@ -27,14 +28,6 @@ from ferrule.lower.views import View, temporary
 from ferrule.lower.windows import WindowAxis
 from ferrule.ops.integer import IntegerGemm
 
-# What a core may keep busy of its second-level cache, in bytes.
-CACHE_BYTES = 256 << 10
-# The most bytes in KC x NR of a panel. As much again is being prefetched.
-PIECE_BYTES = 128 << 10
-TYPICAL_ROWS = 128
-ROW_BLOCK_BYTES = 384 << 10
-# A panel that this many rows use has had time to fetch the next one.
-ROWS_TO_REUSE_PANELS = 144
 # A single tile of rows waits for its weights, so there must be panels enough to keep every core fetching.
 FEW_PANELS = 8
 # With no more rows than this, a right side that is not constant is read where it lies.
@@ -44,54 +37,6 @@ DEPTH_FOR_A_ROW = 6
 MAX_PARTS = 16
 # Processors with a matrix unit have many cores.
 AMX_THREADS = 8
-
-
-def choose_blocking(left: View, right: View, tile: MicroTile, slides: Sequence[WindowAxis]) -> Blocking:
-    batch_rank, arithmetic = len(right.shape) - 3, tile.arithmetic
-    batch, rows = (max(hint(product(part)), 1) for part in (left.shape[:batch_rank], left.shape[batch_rank:-1]))
-    if not isinstance(product(left.shape[batch_rank:-1]), int):
-        rows = max(rows, TYPICAL_ROWS)  # The example may be far shorter than what comes later.
-    panels, taps = max(hint(right.shape[-3]), 1), math.prod(slide.taps for slide in slides)
-    steps = max(hint(right.shape[-2]) // taps, 1)
-    step_bytes = tile.width * arithmetic.group * arithmetic.rows.itemsize
-    panel_bytes = taps * steps * step_bytes
-    row_bytes = max(hint(left.shape[-1]), 1) * left.dtype.itemsize * math.prod(s.stride for s in slides)
-    tiles, enough = math.ceil(rows / tile.rows), math.ceil(UNITS_A_THREAD * USUAL_THREADS / batch)
-
-    keeps_panels = arithmetic.is_narrowed or panels * panel_bytes > max(CACHE_BYTES, rows * row_bytes // 2)
-    chunk = min(max(CACHE_BYTES // 4 // panel_bytes, 1), panels, 256 // tile.width or 1)
-    if rows >= 2 * ROWS_TO_REUSE_PANELS and rows * row_bytes > ROW_BLOCK_BYTES and panels * panel_bytes > CACHE_BYTES:
-        # Neither side fits the cache. Panels are fetched ahead of time and rows are not, so it is the rows that stay.
-        keeps_panels, block = False, min(max(ROW_BLOCK_BYTES // row_bytes, ROWS_TO_REUSE_PANELS) // tile.rows, 64)
-    elif keeps_panels:
-        block = min(math.ceil(tiles / math.ceil(enough / math.ceil(panels / chunk))), 64)
-    else:
-        block = min(max(CACHE_BYTES // 2 // (row_bytes * tile.rows), 4), 16, math.ceil(tiles / enough))
-        if panels * panel_bytes > CACHE_BYTES:
-            block = max(block, 4)
-    if arithmetic.is_narrowed:  # Each block widens the panels anew.
-        block = max(block, min(tiles, 24))
-    chunk = math.ceil(panels / max(math.ceil(panels / chunk), min(enough // math.ceil(tiles / block), panels)))
-    if not isinstance(product(left.shape[batch_rank:-1]), int):
-        block = max(block, 8)
-    if tiles == 1 or panel_bytes <= PIECE_BYTES:
-        return Blocking(block, chunk, keeps_panels, taps, None)
-    if steps * step_bytes <= PIECE_BYTES:
-        return Blocking(block, 1, keeps_panels, _even_share(taps, PIECE_BYTES // (steps * step_bytes)), None)
-    return Blocking(block, 1, keeps_panels, 1, -(-_even_share(steps, max(PIECE_BYTES // step_bytes, 1)) // 4) * 4)
-
-
-def _amx_blocking(tiles: int, right: View, threads: int) -> Blocking:
-    """Every unit copies its rows and reads its panels, so the larger side is the one that is shared out."""
-    panels, steps = map(fixed, right.shape[-3:-1])
-    most = max(3 * CACHE_BYTES // (4 * steps * amx.SIDE), 1)
-    block = min(most, math.ceil(tiles / (2 * threads)), 8) if tiles > panels else min(most, max(tiles, 4), 16)
-    chunks = min(math.ceil(2 * threads / math.ceil(tiles / block)), panels)
-    return Blocking(block, math.ceil(panels / chunks), keeps_panels=False, taps=0, steps=None)
-
-
-def _even_share(count: int, most: int) -> int:
-    return math.ceil(count / math.ceil(count / most))
 
 
 def emit_gemm(
@@ -109,12 +54,13 @@ def emit_gemm(
         outside = constant_view(np.full(fixed(left.shape[-1]), padding, left.dtype)).address
     rows = hint(product(left.shape[len(right.shape) - 3 : -1]))
     tiles = max(math.ceil(rows / tile.rows), 1)
+    key = ""
     if tile.is_amx:
         kind: type[Gemm] = amx.AmxGemm
-        blocking = _amx_blocking(tiles, right, AMX_THREADS)
+        blocking = amx_blocking(tiles, right, AMX_THREADS, lowering.device.busy_bytes)
         tile = replace(tile, fetches=min(math.ceil(amx.SIDE / min(blocking.block, tiles)), 16))
     else:
-        kind, blocking = Gemm, choose_blocking(left, right, tile, slides)
+        kind, (key, blocking) = Gemm, tuned_blocking(lowering.device, left, right, tile, slides)
         if tile.panel_step is not None:
             tile = tile.fetching()
         elif blocking.keeps_panels:  # Nothing is fetched ahead, so every row should meet a panel while it is near.
@@ -126,7 +72,7 @@ def emit_gemm(
     if tile.arithmetic.saturates:
         firsts, steps, weights = lowering.device.weights.extra_steps(right.address.buffer.array)
         extra = ExtraSteps(*(constant_view(x).address for x in (firsts, steps, weights))) if firsts[-1] else None
-    lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking, extra))
+    lowering.emit(kind(Store.plain(result), left, tuple(slides), outside, right, tile, blocking, extra, key))
 
 
 def lower_matmul(lowering: Lowering, node: Node) -> Formula:
@@ -162,7 +108,7 @@ def _multiply_variables(lowering: Lowering, left: Formula, right: Formula, rows:
     *_, depth, columns = right.shape
     tile, view = snug_tile(lowering, left.dtype, columns), right.as_view()
     has_few_rows = hint(rows) <= ROWS_TO_PACK_FOR
-    is_large = len(right.shape) == 2 and hint(depth * columns) * left.dtype.itemsize >= CACHE_BYTES // 2
+    is_large = len(right.shape) == 2 and hint(depth * columns) * left.dtype.itemsize >= lowering.device.busy_bytes // 2
     if view is not None and view.strides[-1] == 1 and isinstance(columns, int) and columns >= tile.lanes:
         if has_few_rows and is_large and isinstance(depth, int):
             return lowering.reshaped(_multiply_in_parts(lowering, lowering.reshaped(left, (rows, depth)), view), shape)

@@ -11,7 +11,6 @@ from ferrule import ops
 from ferrule.backends.cpu.kernels.conv import winograd, winograd_1d
 from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
-from ferrule.backends.cpu.rules.matmul import CACHE_BYTES
 from ferrule.backends.cpu.rules.operands import packed_constant
 from ferrule.ir import Array, Output, Shape
 from ferrule.ir.sizes import hint, product
@@ -71,7 +70,7 @@ def emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: A
         packed = packed_constant(lowering, weights, tile, winograd_1d.transform_weights, "winograd")
         direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 1, 0).reshape(-1, outputs), "direct")
         points = winograd_1d.segments_of(window[axis])[1] + winograd.RESULTS - 1
-        block = min(max(CACHE_BYTES // (points * depth * 4 * tile.rows), 3), 8)
+        block = min(max(lowering.device.busy_bytes // (points * depth * 4 * tile.rows), 3), 8)
         operands = source.transposed(order), slides[axis], zeros, packed, direct, gains, tile.fetching(), block
         return lowering.emit(winograd_1d.Winograd1d(Store.plain(result.transposed(order)), *operands))
     if len(window) == 2:
@@ -85,6 +84,12 @@ def emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: A
 
     packed = packed_constant(lowering, weights, tile, transformed, ("winograd", groups))
     direct = packed_constant(lowering, weights, tile, flat, ("direct", groups))
-    block = min(max(CACHE_BYTES // (winograd.POINTS * slides[0].taps * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)
+    block = min(
+        max(
+            lowering.device.busy_bytes // (winograd.POINTS * slides[0].taps * depth * 4 * tile.rows),
+            -(-16 // tile.rows),
+        ),
+        5,
+    )
     store, source = Store.plain(_with_layers(result, groups)), _with_layers(source, groups)
     lowering.emit(winograd.Winograd(store, source, (*slides,), zeros, packed, direct, gains, tile.fetching(), block))

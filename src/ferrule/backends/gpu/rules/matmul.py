@@ -11,6 +11,7 @@ from ferrule import ops
 from ferrule.backends.gpu import tuning
 from ferrule.backends.gpu.kernels.depthwise import DepthwiseWindow
 from ferrule.backends.gpu.kernels.gemm import RegisterGemm, SharedMemoryGemm
+from ferrule.backends.tuning import kernel_key
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, Node, Output
 from ferrule.ir.sizes import ceil_divide, fixed, product
@@ -98,7 +99,7 @@ def emit_gemm(
     target, leading = lowering.device.target, result.shape[:batch]
     count, rows, (terms, columns) = product(leading), product(result.shape[batch:-1]), operands.right.shape[-2:]
     dtypes = (left.dtype, (operands.right if operands.weights is None else operands.weights).dtype)
-    key = tuning.kernel_key("Convolution" if slides else "Product", dtypes, (count, rows, terms, columns))
+    key = kernel_key("Convolution" if slides else "Product", dtypes, (count, rows, terms, columns))
     store = Store.plain(result)
     if target.is_processor:
         tile = lowering.device.tuning.choose(key, tuning.register_tiles(target, result.dtype, rows, columns))

@@ -35,7 +35,7 @@ from ferrule.codegen.slots import THREADS
 from ferrule.codegen.windows import tap_offset, window_pointer
 from ferrule.ir import Size
 from ferrule.ir.sizes import Expression, ceil_divide, if_zero, larger, product, smaller
-from ferrule.ir.types import FLOAT32, INT64
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT64
 from ferrule.llvm.builder import Pointer, Value
 from ferrule.lower.steps import Kernel
 from ferrule.lower.views import Address, View, coalesced
@@ -79,10 +79,14 @@ class Gemm(Kernel):
     tile: MicroTile
     blocking: Blocking
     extra: ExtraSteps | None = None
+    # Its name in tuning files.
+    key: str = ""
 
     @property
     def description(self) -> str:
         bits, dtype = self.tile.arithmetic.bits, self.right.dtype
+        if self.left.dtype == BFLOAT16:
+            return f"{self.label} half"
         if bits and self.left.dtype != FLOAT32:
             return f"{self.label} {bits}-bit by int8"
         return self.label + (f" {bits}-bit" if bits else "" if dtype == FLOAT32 else f" {dtype.name}")

@@ -11,7 +11,7 @@ from ferrule.backends.gpu.cuda.tensor_cores.gemm import TensorCoreGemm, tensor_t
 from ferrule.backends.gpu.cuda.tensor_cores.warps import CHUNK
 from ferrule.backends.gpu.rules import matmul
 from ferrule.backends.gpu.rules.table import RULES as SHARED_RULES
-from ferrule.backends.gpu.tuning import kernel_key
+from ferrule.backends.tuning import kernel_key
 from ferrule.ir import DType, Node
 from ferrule.ir.sizes import fixed, product
 from ferrule.ir.types import BFLOAT16, FLOAT16, FLOAT32
