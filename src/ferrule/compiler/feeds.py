@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ferrule.compiler.dlpack import from_dlpack
 from ferrule.compiler.interface import InputType
 from ferrule.errors import FeedError
 from ferrule.forking import no_fork
@@ -56,7 +57,7 @@ def _as_tensor(name: str, dtype: DType | None, value: Any) -> Any:
         return value
     try:
         if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-            array = np.from_dlpack(value)
+            array = from_dlpack(value)
         else:
             array = np.asarray(value)
     except (TypeError, ValueError, BufferError, RuntimeError) as error:

@@ -11,7 +11,7 @@ from typing import Any, Literal
 from ferrule.errors import UnsupportedError
 from ferrule.forking import no_fork
 
-Format = Literal["ferrule", "onnx", "onnx text", "samediff", "safetensors"]
+Format = Literal["ferrule", "onnx", "onnx text", "ort", "samediff", "safetensors"]
 
 # The onnx package's name for the text form that each suffix stands for.
 TEXT_FORMS = {
@@ -45,6 +45,11 @@ def is_ferrule(head: bytes) -> bool:
     return head[8:12] == FERRULE_IDENTIFIER
 
 
+def is_ort_format(head: bytes) -> bool:
+    """An ONNX file may have a name there, but starts with its IR version and a field's tag, which are not zero."""
+    return head[4:8] == b"ORTM" and head[2:4] == b"\0\0"
+
+
 def format_of(source: Any) -> Format:
     """The suffix counts only if the content fits nothing, so that a damaged file is explained by its own reader."""
     head, is_path = head_of(source), isinstance(source, str | os.PathLike)
@@ -52,6 +57,8 @@ def format_of(source: Any) -> Format:
         return "onnx"
     if is_ferrule(head):
         return "ferrule"
+    if is_ort_format(head):
+        return "ort"
     size = os.path.getsize(source) if is_path else len(source)
     if head[8:10] == b'{"' and int.from_bytes(head[:8], "little") < size:
         return "safetensors"

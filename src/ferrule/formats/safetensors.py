@@ -11,6 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from ferrule.errors import GraphError, ModelError, UnsupportedError
+from ferrule.formats.packing import bits_of, pack, unpack
 from ferrule.formats.storage import FilePath, bytes_of, content_of, saving
 from ferrule.formats.variables import stored_array, weights_of
 from ferrule.ir import Array, DType, Graph, Parameter, TensorType
@@ -24,7 +25,8 @@ MAX_HEADER_BYTES = 100_000_000
 _METADATA = "__metadata__"
 _TABLE = """BOOL:bool U8:uint8 I8:int8 U16:uint16 I16:int16 U32:uint32 I32:int32 U64:uint64 I64:int64 F16:float16
 BF16:bfloat16 F32:float32 F64:float64 C64:complex64 F8_E5M2:float8_e5m2 F8_E4M3:float8_e4m3fn F8_E8M0:float8_e8m0fnu
-F8_E4M3FNUZ:float8_e4m3fnuz F8_E5M2FNUZ:float8_e5m2fnuz"""
+F8_E4M3FNUZ:float8_e4m3fnuz F8_E5M2FNUZ:float8_e5m2fnuz F4:float4_e2m1fn F6_E2M3:float6_e2m3fn
+F6_E3M2:float6_e3m2fn"""
 _DTYPES: dict[str, DType] = {
     code: np.dtype(getattr(ml_dtypes, name, name)) for code, name in (row.split(":") for row in _TABLE.split())
 }
@@ -35,6 +37,8 @@ def write_safetensors(path: FilePath, arrays: Mapping[str, Array], metadata: Map
     arrays = {name: np.asarray(array) for name, array in arrays.items()}
     if unfit := [f"{name} ({array.dtype})" for name, array in arrays.items() if array.dtype.name not in _CODES]:
         raise UnsupportedError(f"safetensors has no element type for {', '.join(unfit[:20])}; save as .ferrule")
+    if ragged := [name for name, array in arrays.items() if array.size * bits_of(array.dtype) % 8]:
+        raise UnsupportedError(f"safetensors holds only whole bytes, which {ragged[0]} does not fill; save as .ferrule")
     texts = [*arrays, *(metadata or {}), *(metadata or {}).values()]
     if _METADATA in arrays or not all(isinstance(text, str) for text in texts):
         raise UnsupportedError(f"in safetensors names and metadata are text, and no array is named {_METADATA}")
@@ -42,13 +46,13 @@ def write_safetensors(path: FilePath, arrays: Mapping[str, Array], metadata: Map
     order, start = sorted(arrays, key=lambda name: -arrays[name].itemsize), 0  # Widest first, so that all are aligned.
     for name in order:
         array = arrays[name]
-        span = [start, start := start + array.nbytes]
+        span = [start, start := start + array.size * bits_of(array.dtype) // 8]
         header[name] = {"dtype": _CODES[array.dtype.name], "shape": array.shape, "data_offsets": span}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
     with saving(path) as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        file.writelines(bytes_of(arrays[name]) for name in order)
+        file.writelines(bytes_of(pack(a) if bits_of(a.dtype) < 8 else a) for a in map(arrays.__getitem__, order))
 
 
 def read_safetensors(path: FilePath) -> tuple[dict[str, Array], dict[str, str]]:
@@ -78,9 +82,12 @@ def _array(name: str, entry: dict[str, Any], data: memoryview) -> Array:
     shape, (start, end) = tuple(entry["shape"]), entry["data_offsets"]
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ValueError(f"the shape of {name!r} is not made of whole numbers")
-    if math.prod(TensorType(dtype, shape).shape) * dtype.itemsize != end - start:
+    bits = bits_of(dtype)
+    if math.prod(TensorType(dtype, shape).shape) * bits != 8 * (end - start):
         raise ValueError(f"the shape {list(shape)} of {name!r} does not fit its {end - start:,} bytes")
     raw = np.frombuffer(data[start:end], np.uint8)
+    if bits < 8:
+        raw = unpack(raw, bits, math.prod(shape))
     array = np.require(raw != 0 if dtype == BOOL else raw.view(dtype), requirements="A").reshape(shape)
     array.flags.writeable = False
     return array

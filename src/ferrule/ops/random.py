@@ -38,6 +38,8 @@ class Keys:
         self.runs = itertools.count()
 
     def __call__(self) -> tuple[Array]:
+        if self.seed is None and _unseeded is not None:
+            return _unseeded()
         if self.seed is None:
             return (np.array(int.from_bytes(os.urandom(8)), UINT64),)
         entropy = [int(np.float64(self.seed).view(UINT64)), next(self.runs)]
@@ -45,6 +47,15 @@ class Keys:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Keys, (self.seed,)
+
+
+_unseeded: Keys | None = None
+
+
+def set_seed(seed: int) -> None:
+    """Start a repeatable sequence, from which all ops with no seed of their own take their keys in turn."""
+    global _unseeded
+    _unseeded = Keys(seed)
 
 
 def random_key(seed: Seed) -> Output:

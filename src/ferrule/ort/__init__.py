@@ -9,6 +9,7 @@ from ferrule.ort import capi
 
 if TYPE_CHECKING:
     from ferrule.ort.binding import IOBinding, SessionIOBinding
+    from ferrule.ort.memory import OrtAllocatorType, OrtArenaCfg, OrtMemoryInfo, OrtMemType
     from ferrule.ort.options import (
         ExecutionMode,
         ExecutionOrder,
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
         RunOptions,
         SessionOptions,
         set_default_logger_severity,
+        set_seed,
     )
     from ferrule.ort.providers import get_all_providers, get_available_providers, get_device
     from ferrule.ort.session import InferenceSession, ModelMetadata, NodeArg
@@ -26,7 +28,8 @@ else:
         {
             **dict.fromkeys(["IOBinding", "SessionIOBinding"], "binding"),
             **dict.fromkeys(["ExecutionMode", "ExecutionOrder", "GraphOptimizationLevel"], "options"),
-            **dict.fromkeys(["RunOptions", "SessionOptions", "set_default_logger_severity"], "options"),
+            **dict.fromkeys(["RunOptions", "SessionOptions", "set_default_logger_severity", "set_seed"], "options"),
+            **dict.fromkeys(["OrtAllocatorType", "OrtArenaCfg", "OrtMemType", "OrtMemoryInfo"], "memory"),
             **dict.fromkeys(["get_all_providers", "get_available_providers", "get_device"], "providers"),
             **dict.fromkeys(["InferenceSession", "ModelMetadata", "NodeArg"], "session"),
             "OrtValue": "values",
@@ -41,12 +44,17 @@ __all__ = [
     "InferenceSession",
     "ModelMetadata",
     "NodeArg",
+    "OrtAllocatorType",
+    "OrtArenaCfg",
+    "OrtMemType",
+    "OrtMemoryInfo",
     "OrtValue",
     "RunOptions",
     "SessionIOBinding",
     "SessionOptions",
     "__version__",
     "capi",
+    "create_and_register_allocator",
     "disable_telemetry_events",
     "enable_telemetry_events",
     "get_all_providers",
@@ -57,6 +65,7 @@ __all__ = [
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",
+    "set_seed",
 ]
 
 # The release of ONNX Runtime whose interface this follows, since callers compare it with the least that they need.
@@ -68,11 +77,11 @@ def get_version_string() -> str:
 
 
 def _no_effect(*arguments: Any, **options: Any) -> None:
-    """Accepted for compatibility: ferrule has no telemetry, no levels of verbosity and no libraries to preload."""
+    """Accepted for compatibility: ferrule has no telemetry, levels of verbosity, arenas or libraries to preload."""
 
 
 disable_telemetry_events = enable_telemetry_events = preload_dlls = _no_effect
-set_default_logger_verbosity = _no_effect
+create_and_register_allocator = set_default_logger_verbosity = _no_effect
 
 
 def install() -> None:

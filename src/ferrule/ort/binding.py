@@ -27,6 +27,11 @@ class IOBinding:
         # For outputs that were given no memory, the card on which they are to stay.
         self._cards: dict[str, int | None] = {}
 
+    @property
+    def _iobinding(self) -> IOBinding:
+        """ONNX Runtime wraps a native object, which libraries reach for. Here one class is both."""
+        return self
+
     def bind_cpu_input(self, name: str, arr_on_cpu: Any) -> None:
         _require_name(name, self._input_names, "input")
         self._feeds[name] = arr_on_cpu

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
-from ferrule.errors import RunError, UnsupportedError
+import numpy as np
+
+from ferrule.errors import RunError
+from ferrule.forking import no_fork
 from ferrule.ort.translation import translated
+from ferrule.ort.values import OrtValue
+
+if TYPE_CHECKING:
+    from ferrule.ir import Array
 
 
 class GraphOptimizationLevel(IntEnum):
@@ -53,6 +62,14 @@ def set_default_logger_severity(severity: int) -> None:
     _default_severity = severity
 
 
+def set_seed(seed: int) -> None:
+    """Make the random ops that have no seed of their own repeatable, from now on."""
+    with no_fork():
+        from ferrule.ops import random
+
+    random.set_seed(seed)
+
+
 def log_level(options: _Options) -> int:
     """The severity as a level of `logging`, whose five levels are the same."""
     return 10 * (1 + (_default_severity if options.log_severity_level < 0 else options.log_severity_level))
@@ -76,6 +93,9 @@ class SessionOptions(_Options):
     use_deterministic_compute: bool = False
     use_per_session_threads: bool = True
     _named_sizes: dict[str, int] = field(default_factory=dict, init=False, repr=False)
+    _initializers: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _external: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
+    _files: dict[str, Array] = field(default_factory=dict, init=False, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
@@ -93,13 +113,44 @@ class SessionOptions(_Options):
     def register_custom_ops_library(self, path: str) -> None:
         """No effect: the library is not opened, and a model that uses its ops is refused when it loads."""
 
-    def add_initializer(self, *weights: Any) -> NoReturn:
-        # Accepting this and carrying on with the file's weights would give wrong answers.
-        raise translated(
-            UnsupportedError("weights cannot be replaced through SessionOptions; store them in the model, or feed them")
-        )
+    def add_initializer(self, name: str, value: OrtValue) -> None:
+        """Use `value` in place of the initializer of this name, in any model that has one."""
+        _add(self._initializers, [name], [_array(name, value)])
 
-    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+    def add_external_initializers(self, names: Sequence[str], values: Sequence[OrtValue]) -> None:
+        """Give the values of initializers with external data, whose files then need not exist."""
+        _add(self._external, names, [_array("an external initializer", value) for value in values])
+
+    def add_external_initializers_from_files_in_memory(
+        self, names: Sequence[str], buffers: Sequence[Any], lengths: Sequence[int]
+    ) -> None:
+        """Give the first `lengths` bytes of `buffers` as the files of external data with these names."""
+        contents = [np.frombuffer(buffer, np.uint8) for buffer in buffers]
+        if len(lengths) != len(contents) or any(not 0 <= n <= len(c) for n, c in zip(lengths, contents, strict=True)):
+            sizes = list(map(len, contents))
+            raise translated(
+                RunError(f"the lengths {list(lengths)} do not fit buffers of {sizes} bytes; give one each")
+            )
+        contents = [content[:length] for content, length in zip(contents, lengths, strict=True)]
+        _add(self._files, list(map(os.path.normpath, names)), contents)
+
+    def has_providers(self) -> bool:
+        return False
+
+
+def _array(name: str, value: OrtValue) -> Array:
+    if not isinstance(value, OrtValue):
+        raise translated(RunError(f"{name} is given a {type(value).__name__}; use OrtValue.ortvalue_from_numpy"))
+    return value.numpy()
+
+
+def _add(arrays: dict[str, Array], names: Sequence[str], values: Sequence[Array]) -> None:
+    if len(names) != len(values):
+        raise translated(RunError(f"there are {len(names)} names for {len(values)} values; give one each"))
+    for name, value in zip(names, values, strict=True):
+        if name in arrays:
+            raise translated(RunError(f"a value for {name!r} has already been added; use new SessionOptions"))
+        arrays[name] = value
 
 
 @dataclass(slots=True, eq=False, kw_only=True)

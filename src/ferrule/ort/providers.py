@@ -38,8 +38,8 @@ def choose_device(providers: Providers, options: ProviderOptions) -> str:
         return "cpu"
     if isinstance(providers, str) or not isinstance(providers, Sequence):
         raise translated(FeedError(f"providers is {providers!r}; give a list such as [{CPU!r}]"))
-    if options is not None and len(options) != len(providers):
-        raise translated(FeedError(f"{len(options)} provider_options for {len(providers)} providers; give one each"))
+    if options and (not isinstance(options, Sequence) or len(options) != len(providers)):
+        raise translated(FeedError(f"provider_options is {options!r}; give a list with a dict for each provider"))
     chosen, refusals = None, []
     for position, provider in enumerate(providers):
         name, *own = provider if isinstance(provider, tuple) and provider else (provider,)

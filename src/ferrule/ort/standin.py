@@ -5,10 +5,13 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
+from importlib import import_module
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from importlib.metadata import Distribution, DistributionFinder
-from importlib.util import module_from_spec
+from importlib.util import find_spec, module_from_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 _NAME = "onnxruntime"
@@ -20,6 +23,18 @@ _MODULES = (
     ".capi.onnxruntime_pybind11_state",
     ".capi.onnxruntime_inference_collection",
 )
+_TOOLS = ("quantization", "transformers")
+
+
+def _own_name(name: str) -> str:
+    return f"{__package__}{name.removeprefix(_NAME)}"
+
+
+class _Alias(Loader):
+    """Gives ferrule's module itself, so that its classes are the same under either name."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        sys.modules[module.__name__] = import_module(_own_name(module.__name__))
 
 
 class _Metadata(Distribution):
@@ -39,8 +54,12 @@ class _Finder(DistributionFinder):
     def __init__(self, version: str) -> None:
         self._metadata = _Metadata(version)
 
-    def find_spec(self, *arguments: Any) -> None:
-        """The modules are in `sys.modules` already."""
+    def find_spec(self, name: str, *arguments: Any) -> ModuleSpec | None:
+        """The tools are imported when they are asked for. The other modules are in `sys.modules` already."""
+        top, *rest = name.split(".")
+        if top != _NAME or not rest or rest[0] not in _TOOLS or (own := find_spec(_own_name(name))) is None:
+            return None
+        return ModuleSpec(name, _Alias(), origin=own.origin, is_package=own.submodule_search_locations is not None)
 
     def find_distributions(self, context: DistributionFinder.Context | None = None) -> Iterator[Distribution]:
         # Only on request by name: listings of the environment should show what is really there.

@@ -21,20 +21,20 @@ _COUNTERPARTS: dict[type, tuple[type[FerruleError], ...]] = {
 }
 
 
-def translated(error: FerruleError) -> FerruleError:
-    """`error` as an instance of both its own class and ONNX Runtime's."""
-    return _build(type(error), str(error)).with_traceback(error.__traceback__)
+def translated(error: FerruleError, *also: type[Exception]) -> FerruleError:
+    """`error` as an instance of its own class, of ONNX Runtime's, and of any others."""
+    return _build(type(error), str(error), also).with_traceback(error.__traceback__)
 
 
-def _build(own: type, message: str) -> FerruleError:
-    return _joined(own)(message)
+def _build(own: type, message: str, also: tuple[type, ...]) -> FerruleError:
+    return _joined(own, also)(message)
 
 
 @cache
-def _joined(own: type[FerruleError]) -> type[FerruleError]:
+def _joined(own: type[FerruleError], also: tuple[type, ...]) -> type[FerruleError]:
     theirs = next(_COUNTERPARTS[base] for base in own.__mro__ if base in _COUNTERPARTS)
     if issubclass(own, theirs):
         return own
     # Pickle cannot find this class by name, and process pools send exceptions back pickled.
-    members = {"__module__": state.__name__, "__reduce__": lambda self: (_build, (own, str(self)))}
-    return type(theirs[0].__name__, (*theirs, own), members)
+    members = {"__module__": state.__name__, "__reduce__": lambda self: (_build, (own, str(self), also))}
+    return type(theirs[0].__name__, (*theirs, own, *also), members)

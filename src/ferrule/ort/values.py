@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ferrule.compiler.dlpack import Capsule, from_dlpack
 from ferrule.errors import RunError
 from ferrule.forking import no_fork
 from ferrule.ort.providers import gpu_memory, is_cuda
@@ -43,8 +44,14 @@ class OrtValue:
 
     __slots__ = ("_value",)
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, numpy_obj: Array | None = None) -> None:
+        self._value: Any = unwrapped(value)
+
+    def _get_c_value(self) -> OrtValue:
+        """ONNX Runtime wraps a native object, which libraries reach for. Here one class is both."""
+        return self
+
+    _ortvalue = property(_get_c_value)
 
     @classmethod
     def ortvalue_from_numpy(
@@ -70,8 +77,16 @@ class OrtValue:
         return cls.ortvalue_from_numpy(np.zeros(shape, element_dtype(element_type)), device_type, device_id)
 
     @classmethod
-    def from_dlpack(cls, data: Any) -> OrtValue:
-        return cls(gpu_memory().shared(data)) if is_on_gpu(data) else cls.ortvalue_from_numpy(np.from_dlpack(data))
+    def from_dlpack(cls, data: Any, is_bool_tensor: bool = False) -> OrtValue:
+        """From a tensor or a capsule. Old exporters spell booleans as bytes, which `is_bool_tensor` undoes."""
+        data = data if hasattr(data, "__dlpack__") else Capsule(data)
+        if is_on_gpu(data):
+            return cls(gpu_memory().shared(data))
+        array = from_dlpack(data)
+        return cls.ortvalue_from_numpy(array.view(bool) if is_bool_tensor and array.itemsize == 1 else array)
+
+    def to_dlpack(self) -> Any:
+        return self.__dlpack__()
 
     def _tensor(self) -> Any:
         if not self.is_tensor():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,22 +15,28 @@ from ferrule.formats.onnx.importer import Context, build_nodes, constants
 from ferrule.formats.onnx.precheck import precheck
 from ferrule.formats.onnx.reader import read_model
 from ferrule.formats.onnx.records import Declared, ModelRecord
-from ferrule.ir import Array, Graph, OpaqueType, Output, Parameter, PartialShape, TensorType, Type
+from ferrule.formats.onnx.tensors import Supplied
+from ferrule.ir import Array, Graph, OpaqueType, Output, Parameter, PartialShape, Size, TensorType, Type
 from ferrule.ir.sizes import fresh_symbol
 from ferrule.ir.types import open_type, type_of
 
 
 @collector_paused()
 def load_onnx(
-    source: Any, data_files: list[tuple[Path, Path]] | None = None, *, data_folder: str | os.PathLike[str] | None = None
+    source: Any,
+    data_files: list[tuple[Path, Path]] | None = None,
+    *,
+    data_folder: str | os.PathLike[str] | None = None,
+    supplied: Supplied | None = None,
 ) -> Graph:
     """The graph of an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
 
     External data is read from the model's folder, or from `data_folder` if that is given. Each such file is
     added to `data_files`, as it is named and as that name resolves.
     """
+    supplied = supplied or Supplied()
     try:
-        model = read_model(source, None if data_folder is None else Path(data_folder))
+        model = read_model(source, supplied if data_folder is None else replace(supplied, folder=Path(data_folder)))
     except LimitError:
         raise
     except MemoryError as error:
@@ -52,11 +60,17 @@ def _build(model: ModelRecord) -> Graph:
     for name, value in scope.items():
         if name and value is not None:
             value.named(name)
-    listed = [_listed(name, declared, inputs[name]) for name, declared in record.inputs if name in inputs]
+    listed = [_listed(name, declared, inputs[name], {}) for name, declared in record.inputs if name in inputs]
+    axis_names = {
+        size: label
+        for name, _, labels in listed
+        for size, label in zip(getattr(inputs[name].type, "shape", ()), labels, strict=False)
+        if isinstance(label, str)
+    }
     about = {
         "inputs": [row for row in listed if row[0] not in record.initializers],
         "overridable_initializers": [row for row in listed if row[0] in record.initializers],
-        "outputs": [_listed(*pair, value) for pair, value in zip(record.outputs, outputs, strict=True)],
+        "outputs": [_listed(*pair, value, axis_names) for pair, value in zip(record.outputs, outputs, strict=True)],
         **model.about,
     }
     names = [name for name, _ in record.outputs]
@@ -77,11 +91,16 @@ def _input_type(name: str, declared: Declared, default: Array | None) -> Type:
     return type if fits and isinstance(type, TensorType) else open_type(default.dtype, default.ndim)
 
 
-def _listed(name: str, declared: Declared, value: Output) -> tuple[str, str, list[int | str | None]]:
-    """An input or output as ONNX Runtime reports it: what is declared, else what was inferred."""
+def _listed(
+    name: str, declared: Declared, value: Output, axis_names: Mapping[Size, str]
+) -> tuple[str, str, list[int | str | None]]:
+    """An input or output as ONNX Runtime reports it: a size is the fixed one, else as declared, else an input's name."""
     type, shape = value.type, declared.shape
     if not isinstance(type, TensorType):
         return name, declared.text, list(shape or ())
-    if shape is None:
-        shape = tuple(size if isinstance(size, int) else None for size in type.shape)
+    if shape is None or len(shape) == type.rank:
+        shape = tuple(
+            size if isinstance(size, int) else axis_names.get(size) if label is None else label
+            for size, label in zip(type.shape, shape or [None] * type.rank, strict=True)
+        )
     return name, declared.text or f"tensor({NAMES[type.dtype]})", list(shape)

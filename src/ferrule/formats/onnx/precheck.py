@@ -12,6 +12,7 @@ from ferrule.formats.onnx.schemas import has_function_body
 NEWEST_OPSETS = {"": 29, "ai.onnx.ml": 5, "ai.onnx.preview": 1, "ai.onnx.preview.training": 1}
 # The most nodes that calls of functions may add: a few lines of nested calls can otherwise stand for billions.
 MAX_INLINED_NODES = 500_000
+_SEARCHES = ("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch")
 
 
 def precheck(model: ModelRecord) -> None:
@@ -23,7 +24,7 @@ def precheck(model: ModelRecord) -> None:
             f"  {name}: {labels[0]}" + (f" and {len(labels) - 1} more" if labels[1:] else "")
             for name, labels in sorted(checker.unsupported.items())
         ]
-        advice = "Export the model without them; docs/ops.md lists the ops that are supported."
+        advice = "\n".join(sorted(checker.advice))
         raise UnsupportedError("\n".join(["the model uses unsupported ops:", *lines, advice]))
     if model.functions and count - sum(1 for _ in model.graph.walk()) > MAX_INLINED_NODES:
         raise LimitError(f"the model's functions expand to {count:,} nodes, and the limit is {MAX_INLINED_NODES:,}")
@@ -33,6 +34,7 @@ class _Checker:
     def __init__(self, model: ModelRecord) -> None:
         self.model = model
         self.unsupported: dict[str, list[str]] = {}
+        self.advice: set[str] = set()
         self.measured: dict[FunctionRecord, tuple[int, int]] = {}
 
     def measure(self, graph: GraphRecord, opsets: Mapping[str, int], path: tuple[GraphRecord, ...]) -> tuple[int, int]:
@@ -78,7 +80,22 @@ class _Checker:
         if find_entry(node.domain, node.op_type, opset) or has_function_body(node.domain, node.op_type, opset):
             return True
         self.unsupported.setdefault(f"{node.op_type} ({domain}, opset {opset})", []).append(node.label)
+        self.advice.add(_way_out(node))
         return False
+
+
+def _way_out(node: NodeRecord) -> str:
+    if node.domain in ("com.microsoft.nchwc", "com.ms.internal.nhwc") or node.op_type == "EPContext":
+        return (
+            "ONNX Runtime saved this file for one kind of processor. Load the original model, or save it again with "
+            "graph_optimization_level = ORT_ENABLE_EXTENDED on the CPU."
+        )
+    if node.domain == "com.microsoft" and node.op_type in _SEARCHES:
+        return (
+            "This file wraps a decoder in a search. Export the encoder and the decoder alone, as Optimum does, and "
+            "loop over tokens in Python; ferrule.compile(..., state=...) keeps their caches."
+        )
+    return "Export the model without them; docs/ops.md lists the ops that are supported."
 
 
 def _with_graphs(body: tuple[int, int], graphs: list[tuple[int, int]]) -> tuple[int, int]:

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ferrule.errors import LimitError, MissingFileError, ModelError, UnsupportedError
+from ferrule.forking import no_fork
+from ferrule.formats.detection import is_ort_format
 from ferrule.formats.onnx.element_types import NAMES, dtype_of
 from ferrule.formats.onnx.hub_cache import blob_folders
 from ferrule.formats.onnx.records import (
-    MAX_NESTING,
     Declared,
     FunctionRecord,
     GraphRecord,
     ModelRecord,
     NodeRecord,
     Reference,
+    check_nesting,
+    domain_named,
+    node_label,
+    without_trailing_blanks,
 )
-from ferrule.formats.onnx.tensors import LFS_ADVICE, LFS_POINTER, TensorReader
+from ferrule.formats.onnx.tensors import LFS_ADVICE, LFS_POINTER, Supplied, TensorReader
 from ferrule.formats.onnx.wire import Blob, DamagedError, Message, Span
 from ferrule.ir import Array
 
@@ -28,8 +33,18 @@ from ferrule.ir import Array
 _ATTRIBUTE_FIELDS = {2: 3, 3: 4, 4: 5, 5: 6, 6: 7, 7: 8, 8: 9}
 
 
-def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
-    folders = [] if data_folder is None else [data_folder, *blob_folders(data_folder)]
+def tensor_reader(source: Any, supplied: Supplied) -> TensorReader:
+    """One that finds this model's external data."""
+    if supplied.folder is not None:
+        return TensorReader([supplied.folder, *blob_folders(supplied.folder)], supplied)
+    if not isinstance(source, str | os.PathLike):
+        return TensorReader([], supplied)
+    # A model that is a link may have its data linked into the same other folder.
+    path = Path(source)
+    return TensorReader([path.parent, path.resolve().parent, *blob_folders(path)], supplied)
+
+
+def read_model(source: Any, supplied: Supplied) -> ModelRecord:
     if isinstance(source, str | os.PathLike):
         path = Path(source)
         if not os.path.exists(path):
@@ -38,8 +53,7 @@ def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
             raise ModelError(f"{path} is not a file; name the .onnx file itself")
         try:
             with path.open("rb") as file:
-                # A model that is a link may have its data linked into the same other folder.
-                return _read(file, str(path), folders or [path.parent, path.resolve().parent, *blob_folders(path)])
+                return _read(file, str(path), tensor_reader(path, supplied))
         except OSError as error:
             if isinstance(error, ModelError):
                 raise
@@ -48,7 +62,7 @@ def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
         source = _serialized(source)
     if not isinstance(source, bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
-    return _read(io.BytesIO(source), "the buffer", folders)
+    return _read(io.BytesIO(source), "the buffer", tensor_reader(source, supplied))
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:
@@ -67,40 +81,29 @@ def _serialized(message: Any) -> bytes:
         ) from None
 
 
-def _read(file: io.BufferedIOBase, where: str, folders: Sequence[Path]) -> ModelRecord:
+def _read(file: io.BufferedIOBase, where: str, tensors: TensorReader) -> ModelRecord:
     start = file.read(len(LFS_POINTER))
     if not start:
         raise ModelError(f"{where} is empty; download or export the model again")
     if start == LFS_POINTER:
         raise ModelError(f"{where} {LFS_ADVICE}")
+    if is_ort_format(start):
+        with no_fork():
+            from ferrule.formats.onnx.ort_format import read_ort_format
+        return read_ort_format(start + file.read(), where, tensors)
     try:
         message = Message(Span(file, 0, file.seek(0, os.SEEK_END)))
         if not message.has(7):
             raise DamagedError("it holds no graph")
-        return Reader(folders).model(message)
+        return Reader(tensors).model(message)
     except DamagedError as error:
         # Writers put the IR version first.
         verdict = "is truncated or damaged" if start[0] == 8 else "is not an ONNX model"
         raise ModelError(f"{where} {verdict}: {error}; download or export the model again") from None
 
 
-def _domain(name: str) -> str:
-    return "" if name == "ai.onnx" else name
-
-
 def _opsets(message: Message, number: int) -> dict[str, int]:
-    return {_domain(opset.text(1)): opset.integer(2) for opset in message.children(number)}
-
-
-def _without_trailing_blanks(names: list[str]) -> list[str]:
-    while names and not names[-1]:
-        names.pop()
-    return names
-
-
-def _check_nesting(depth: int) -> None:
-    if depth > MAX_NESTING:
-        raise LimitError(f"graphs or types are nested more than {MAX_NESTING} deep, which is the limit")
+    return {domain_named(opset.text(1)): opset.integer(2) for opset in message.children(number)}
 
 
 def _size(dimension: Message) -> int | str | None:
@@ -108,7 +111,7 @@ def _size(dimension: Message) -> int | str | None:
 
 
 def _declared(message: Message, depth: int = 0) -> Declared:
-    _check_nesting(depth)
+    check_nesting(depth)
     if message.has(1) or message.has(8):
         tensor = message.child(1 if message.has(1) else 8)
         dtype = dtype_of(tensor.integer(1)) if tensor.integer(1) else None
@@ -127,8 +130,8 @@ def _declared(message: Message, depth: int = 0) -> Declared:
 
 
 class Reader:
-    def __init__(self, folders: Sequence[Path] = ()) -> None:
-        self.tensors = TensorReader(folders)
+    def __init__(self, tensors: TensorReader | None = None) -> None:
+        self.tensors = tensors or TensorReader()
         # Exporters repeat a few attributes thousands of times.
         self.seen: dict[Blob, tuple[str, Any]] = {}
 
@@ -136,11 +139,12 @@ class Reader:
         graph = self.graph(message.child(7), 0)
         graph.require_closed()
         functions = {
-            (_domain(function.text(10)), function.text(1), function.text(13)): self.function(function)
+            (domain_named(function.text(10)), function.text(1), function.text(13)): self.function(function)
             for function in message.children(25)
         }
         for function in functions.values():
             function.body.require_closed()
+        self.tensors.require_all_used()
         about = {
             "producer_name": message.text(2),
             "graph_name": graph.name,
@@ -160,11 +164,11 @@ class Reader:
         return FunctionRecord(body, dict(self.attribute(blob, 0) for blob in message.blobs(11)), _opsets(message, 9))
 
     def graph(self, message: Message, depth: int) -> GraphRecord:
-        _check_nesting(depth)
+        check_nesting(depth)
         inputs, outputs = (
             [(info.text(1), _declared(info.child(2))) for info in message.children(number)] for number in (11, 12)
         )
-        initializers = {tensor.text(8): self.tensors.dense(tensor) for tensor in message.take_children(5)}
+        initializers = {tensor.text(8): self.tensors.initializer(tensor) for tensor in message.take_children(5)}
         initializers |= {tensor.child(1).text(8): self.tensors.sparse(tensor) for tensor in message.children(15)}
         nodes = self.nodes(message.take_children(1), depth)
         return GraphRecord(message.text(2), inputs, outputs, initializers, nodes, message.text(10))
@@ -175,12 +179,12 @@ class Reader:
             op_type, name = message.text(4), message.text(3)
             nodes.append(
                 NodeRecord(
-                    f'{op_type} "{name}"' if name else f"{op_type} node {position}",
-                    _domain(message.text(7)),
+                    node_label(op_type, name, position),
+                    domain_named(message.text(7)),
                     op_type,
                     message.text(8),
-                    _without_trailing_blanks(message.texts(1)),
-                    _without_trailing_blanks(message.texts(2)),
+                    without_trailing_blanks(message.texts(1)),
+                    without_trailing_blanks(message.texts(2)),
                     dict([self.attribute(blob, depth) for blob in message.blobs(5)]),
                 )
             )

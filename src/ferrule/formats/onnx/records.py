@@ -9,11 +9,30 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ferrule.errors import ModelError
+from ferrule.errors import LimitError, ModelError
 from ferrule.ir import Array, DType
 from ferrule.ir.types import Kind
 
 MAX_NESTING = 32
+
+
+def domain_named(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def without_trailing_blanks(names: list[str]) -> list[str]:
+    while names and not names[-1]:
+        names.pop()
+    return names
+
+
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise LimitError(f"graphs or types are nested more than {MAX_NESTING} deep, which is the limit")
+
+
+def node_label(op_type: str, name: str, position: int) -> str:
+    return f'{op_type} "{name}"' if name else f"{op_type} node {position}"
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 
-import ml_dtypes
 import numpy as np
 
 from ferrule.errors import FerruleError, MissingFileError, ModelError, UnsupportedError
 from ferrule.formats.onnx.element_types import dtype_of
 from ferrule.formats.onnx.wire import Message, Span, as_array
+from ferrule.formats.packing import bits_of, unpack
 from ferrule.ir import Array, DType, TensorType
-from ferrule.ir.types import BOOL, STRING, is_float
+from ferrule.ir.types import BOOL, STRING, type_of
 
 LFS_POINTER = b"version https://git-lfs"
 LFS_ADVICE = "is a Git LFS pointer and not the file that it points to; fetch that with `git lfs pull`"
@@ -23,29 +24,67 @@ _DIMS, _TYPE, _SEGMENT, _FLOATS, _INT32S, _STRINGS, _INT64S, _NAME, _RAW, _DOUBL
 _EXTERNAL, _LOCATION = 13, 14
 
 
-def _bits(dtype: DType) -> int:
-    if dtype.kind != "V":
-        return dtype.itemsize * 8
-    return ml_dtypes.finfo(dtype).bits if is_float(dtype) else ml_dtypes.iinfo(dtype).bits
+@dataclass(frozen=True)
+class Supplied:
+    """What the caller gives in place of what a model stores or refers to.
+
+    `folder` holds the external data, and `files` the bytes of such files by their names. `initializers` replace those
+    of their names, if there are any. `external` ones must each replace one that is stored externally.
+    """
+
+    folder: Path | None = None
+    files: Mapping[str, Array] = field(default_factory=dict)
+    initializers: Mapping[str, Array] = field(default_factory=dict)
+    external: Mapping[str, Array] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.folder or self.files or self.initializers or self.external)
 
 
-def _unpack(data: Array, bits: int, count: int) -> Array:
-    """One byte for each element of a stream that is packed from the low bit up."""
-    group = math.lcm(bits, 8) // 8
-    if group > 1:
-        triples = np.pad(data, (0, -data.size % group)).reshape(-1, group).astype(np.uint32)
-        data = (triples << np.arange(0, 8 * group, 8, dtype=np.uint32)).sum(1, np.uint32)
-    fields = data[:, None] >> np.arange(0, 8 * group, bits, dtype=data.dtype)
-    fields &= (1 << bits) - 1
-    return fields.astype(np.uint8, copy=False).reshape(-1)[:count]
-
-
-def _shape(message: Message, number: int, dtype: DType) -> tuple[int, ...]:
-    shape = message.integer_tuple(number)
+def checked_shape(shape: tuple[int, ...], dtype: DType) -> tuple[int, ...]:
     if min(shape, default=0) < 0:
         raise ModelError(f"its shape {list(shape)} has a negative size")
     TensorType(dtype, shape)  # Refuses an absurd rank or size.
     return shape
+
+
+def elements_of(data: Array, dtype: DType, shape: tuple[int, ...], bits: int | None = None) -> Array:
+    """A tensor from its strings, or from its bytes, in which an element takes `bits` bits."""
+    count, bits = math.prod(shape), bits or bits_of(dtype)
+    wanted, unit = (count, "strings") if dtype == STRING else (-(-count * bits // 8), "bytes")
+    if data.size != wanted:
+        raise ModelError(
+            f"its type {TensorType(dtype, shape)} needs {wanted:,} {unit}, but it holds {data.size:,}; "
+            "export or download the model again"
+        )
+    if bits < 8:
+        data = unpack(data, bits, count)
+    return (data if dtype == STRING else data != 0 if dtype == BOOL else data.view(dtype)).reshape(shape)
+
+
+def densified(name: str, values: Array, indices: Array, shape: tuple[int, ...]) -> Array:
+    shape = checked_shape(shape, values.dtype)
+    limits = shape if indices.ndim == 2 else (math.prod(shape),)
+    fits = values.ndim == 1 and indices.shape in ((values.size,), (values.size, len(shape)))
+    if not fits or indices.dtype.kind != "i" or ((indices < 0) | (indices >= limits)).any():
+        raise ModelError(
+            f'sparse tensor "{name}": its indices do not fit its {values.size} values '
+            f"and its shape {list(shape)}; export the model again"
+        )
+    array = np.full(limits, "", STRING) if values.dtype == STRING else np.zeros(limits, values.dtype)
+    array[tuple(indices.T) if indices.ndim == 2 else indices] = values
+    return array.reshape(shape)
+
+
+def _replacement(name: str, given: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+    if (given.dtype, given.shape) != (dtype, shape):
+        raise ModelError(
+            f'initializer "{name}" is {dtype.name}{list(shape)}, but {type_of(given)} is supplied for it; '
+            "give the same type and shape"
+        )
+    array = np.array(given, order="C")  # The caller may change its own.
+    array.flags.writeable = False
+    return array
 
 
 def _listed(message: Message, dtype: DType) -> Array:
@@ -61,11 +100,22 @@ def _listed(message: Message, dtype: DType) -> Array:
 class TensorReader:
     """External data is looked for in `folders[0]`, and a link there may lead into any of `folders`."""
 
-    def __init__(self, folders: Sequence[Path] = ()) -> None:
-        self.folders = folders
+    def __init__(self, folders: Sequence[Path] = (), supplied: Supplied | None = None) -> None:
+        self.folders, self.supplied = folders, supplied or Supplied()
         self.files: dict[Path, Path] = {}
         self.located: dict[str, Path] = {}
         self.shared: dict[tuple[Path, int, int], Array] = {}
+        self.unused = set(self.supplied.external)
+
+    def initializer(self, message: Message) -> Array:
+        name = message.text(_NAME)
+        given = self.supplied.initializers.get(name)
+        if name in self.supplied.external and message.integer(_LOCATION) == 1:
+            self.unused.discard(name)
+            given = self.supplied.external[name] if given is None else given
+        if given is None:
+            return self.dense(message)
+        return _replacement(name, given, dtype_of(message.integer(_TYPE)), message.integer_tuple(_DIMS))
 
     def dense(self, message: Message) -> Array:
         try:
@@ -77,54 +127,50 @@ class TensorReader:
 
     def sparse(self, message: Message) -> Array:
         values, indices = self.dense(message.child(1)), self.dense(message.child(2))
-        shape = _shape(message, 3, values.dtype)
-        limits = shape if indices.ndim == 2 else (math.prod(shape),)
-        fits = values.ndim == 1 and indices.shape in ((values.size,), (values.size, len(shape)))
-        if not fits or indices.dtype.kind != "i" or ((indices < 0) | (indices >= limits)).any():
+        name = message.child(1).text(_NAME)
+        return self.or_supplied(name, densified(name, values, indices, message.integer_tuple(3)))
+
+    def or_supplied(self, name: str, stored: Array) -> Array:
+        given = self.supplied.initializers.get(name)
+        return stored if given is None else _replacement(name, given, stored.dtype, stored.shape)
+
+    def require_all_used(self) -> None:
+        if self.unused:
             raise ModelError(
-                f'sparse tensor "{message.child(1).text(_NAME)}": its indices do not fit its {values.size} values '
-                f"and its shape {list(shape)}; export the model again"
+                f'a value is supplied for "{min(self.unused)}", but the model has no initializer of that name with '
+                "external data; check the name, or replace an inline one with add_initializer"
             )
-        array = np.full(limits, "", STRING) if values.dtype == STRING else np.zeros(limits, values.dtype)
-        array[tuple(indices.T) if indices.ndim == 2 else indices] = values
-        return array.reshape(shape)
 
     def _dense(self, message: Message) -> Array:
         if message.has(_SEGMENT):
             raise UnsupportedError("it is stored in segments; save the model with external data instead")
         dtype = dtype_of(message.integer(_TYPE))
-        shape = _shape(message, _DIMS, dtype)
-        count, bits = math.prod(shape), _bits(dtype)
-        wanted, unit = -(-count * bits // 8), "bytes"
+        shape, bits = checked_shape(message.integer_tuple(_DIMS), dtype), bits_of(dtype)
         if dtype == STRING:
-            data, wanted, unit = np.array(message.texts(_STRINGS), STRING), count, "strings"
+            data = np.array(message.texts(_STRINGS), STRING)
         elif message.integer(_LOCATION) == 1:
-            data = self._external(message.pairs(_EXTERNAL), wanted)
+            data = self._external(message.pairs(_EXTERNAL), -(-math.prod(shape) * bits // 8))
         elif raw := message.blobs(_RAW):
             data = as_array(raw[-1])
         elif bits == 6:  # A list holds these one to an entry.
-            data, wanted, bits = _listed(message, dtype) & 63, count, 8
+            data, bits = _listed(message, dtype) & 63, 8
         else:
             data = _listed(message, dtype)
-        if data.size != wanted:
-            raise ModelError(
-                f"its type {TensorType(dtype, shape)} needs {wanted:,} {unit}, but it holds {data.size:,}; "
-                "export or download the model again"
-            )
-        if bits < 8:
-            data = _unpack(data, bits, count)
-        return (data if dtype == STRING else data != 0 if dtype == BOOL else data.view(dtype)).reshape(shape)
+        return elements_of(data, dtype, shape, bits)
 
     def _external(self, keys: dict[str, str], wanted: int) -> Array:
-        if (location := keys.get("location", "")) not in self.located:
+        location = keys.get("location", "")
+        if (content := self.supplied.files.get(os.path.normpath(location))) is None and location not in self.located:
             self.located[location] = self._locate(location)
-        path = self.located[location]
         try:
             offset, length = int(keys.get("offset") or 0), int(keys.get("length") or 0) or wanted
         except ValueError:
             offset = length = -1
         if offset < 0 or length != wanted:
             raise ModelError(f"its shape needs {wanted:,} bytes, which does not fit its external data {keys}")
+        if content is not None:
+            return content[offset : offset + length].copy()
+        path = self.located[location]
         if (path, offset, length) not in self.shared:
             with path.open("rb") as file:
                 size = os.fstat(file.fileno()).st_size
