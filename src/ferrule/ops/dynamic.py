@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from ferrule.ir import Node, OpaqueType, Output, Type, Undecided
-from ferrule.ir.sizes import fixed, product
+from ferrule.ir import Node, OpaqueType, Output, TensorType, Type, Undecided
+from ferrule.ir.sizes import fixed, fresh_symbol, product
 from ferrule.ir.types import BOOL, INT64, open_type
 from ferrule.ops.elementwise import cast, maximum, where
 from ferrule.ops.indexing import scatter
 from ferrule.ops.known import known_sizes
-from ferrule.ops.movement import full, narrow, reshape
+from ferrule.ops.movement import full, narrow, reshape, split
 from ferrule.ops.opaque import Deferred
 from ferrule.ops.reduction import cumulative, reduce_sum
 from ferrule.ops.sources import iota
@@ -50,6 +50,17 @@ def reshape_to(x: Output, shape: Output) -> Output:
 
 def _first(x: Output, count: Output) -> list[Output]:
     return [narrow(x, 0, 0, known_sizes(count)[0])]
+
+
+def _split_by(x: Output, counts: Output) -> list[Output]:
+    return split(x, 0, known_sizes(counts))
+
+
+def split_by(x: Output, counts: Output) -> list[Output]:
+    """Consecutive parts of `x` along its first axis, whose lengths are in an integer vector."""
+    types = [TensorType(x.dtype, (fresh_symbol(), *x.shape[1:]))] * fixed(counts.shape[0])
+    parts = when_known("Split", _split_by, [x, counts], types, [1])
+    return [reshape(part, (part.shape[0], *x.shape[1:])) for part in parts]
 
 
 def true_positions(mask: Output) -> Output:

@@ -90,7 +90,7 @@ class Sample:
             inputs.append(helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape))
         stored = [numpy_helper.from_array(x.array, name) for name, x in self.inputs.items() if isinstance(x, Stored)]
         outputs = [helper.make_empty_tensor_value_info(name) for name in self.node.output if name]
-        if self.node.op_type == "MultiHeadAttention":  # ONNX Runtime cannot infer the type of its last output.
+        if self.node.op_type.endswith("MultiHeadAttention"):  # ONNX Runtime cannot infer the type of its last output.
             outputs = [helper.make_tensor_value_info(output.name, 1, None) for output in outputs]
         opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.microsoft", 1)]
         graph = helper.make_graph([self.node], "sample", inputs, outputs, stored)

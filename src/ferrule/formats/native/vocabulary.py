@@ -60,7 +60,7 @@ RECORDS: dict[Word, Place] = {
 # What deferred and host ops hand their work to. They only compute: none reads a file or starts anything.
 FUNCTIONS: dict[Word, Place] = {
     **_rows("builtins", "text.keep=str text.lower=str.lower text.upper=str.upper"),
-    **_rows("ops.dynamic", "count_up=_count_up first=_first once_ranked reshape=_reshape_to"),
+    **_rows("ops.dynamic", "count_up=_count_up first=_first once_ranked reshape=_reshape_to split=_split_by"),
     **_rows("formats.onnx.forest", "forest.predict=Forest.predict"),
     **_rows("formats.samediff.operations", "nd4j.operation=build_operation"),
     **_rows("formats.samediff.entries.flow_ops", "nd4j.assert=check_assertion nd4j.refuse_merge=refuse_merge"),
@@ -76,6 +76,7 @@ FUNCTIONS: dict[Word, Place] = {
     **_rows(
         f"{_ONNX}.control", "as_scalar=_as_scalar loop.empty_as=_empty_as scan.pad=_padded_like scan.place=_placed"
     ),
+    **_rows(f"{_ONNX}.contrib.hashing", "text.murmur_hash=_hashed_texts"),
     **_rows(f"{_ONNX}.detection", "suppress_boxes=_suppress"),
     **_rows(
         f"{_ONNX}.ml.features",

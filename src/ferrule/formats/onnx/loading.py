@@ -94,7 +94,7 @@ def _input_type(name: str, declared: Declared, default: Array | None) -> Type:
 def _listed(
     name: str, declared: Declared, value: Output, axis_names: Mapping[Size, str]
 ) -> tuple[str, str, list[int | str | None]]:
-    """An input or output as ONNX Runtime reports it: a size is the fixed one, else as declared, else an input's name."""
+    """An input or output as ONNX Runtime reports it. A size is fixed, or as declared, or has an input's name."""
     type, shape = value.type, declared.shape
     if not isinstance(type, TensorType):
         return name, declared.text, list(shape or ())

@@ -22,6 +22,7 @@ _OPS = {
         "convolution": "Conv ConvTranspose",
         "detection": "MaxRoiPool NonMaxSuppression RoiAlign",
         "einsum": "Einsum",
+        "experimental": "Affine Crop DynamicSlice ImageScaler ParametricSoftplus Scale ScaledTanh",
         "indexing": """Compress Gather GatherElements GatherND NonZero OneHot ReverseSequence Scatter ScatterElements
             ScatterND TensorScatter TopK Trilu""",
         "linear_attention": "LinearAttention",
@@ -42,7 +43,7 @@ _OPS = {
         "sampling": "AffineGrid Col2Im DeformConv GridSample",
         "signal": "BlackmanWindow DFT HammingWindow HannWindow MelWeightMatrix STFT",
         "slicing": "CenterCropPad Pad Slice Split",
-        "sources": "Constant ConstantOfShape EyeLike Identity Range Shape Size",
+        "sources": "Constant ConstantOfShape EyeLike Identity MemcpyFromHost MemcpyToHost Range Shape Size",
         "text": "ImageDecoder RegexFullMatch StringConcat StringNormalizer StringSplit TfIdfVectorizer",
         "unique": "Unique",
     },
@@ -57,9 +58,17 @@ _OPS = {
     },
     "com.microsoft": {
         "contrib.attention": "Attention GroupQueryAttention MultiHeadAttention QAttention RotaryEmbedding",
+        "contrib.bnb4": "MatMulBnb4",
+        "contrib.converted": """CDist ConvTransposeWithDynamicPads CropAndResize ExpandDims GatherND GridSample
+            MatMulInteger16 NhwcConv NhwcMaxPool Pad Range Trilu UnfoldTensor Unique""",
+        "contrib.decoders": "DecoderMaskedMultiHeadAttention MRotaryEmbedding SparseAttention",
+        "contrib.experts": "MoE QMoE",
         "contrib.fused": """BiasAdd BiasGelu BiasSplitGelu EmbedLayerNormalization FastGelu FusedConv FusedGemm
-            FusedMatMul Gelu GroupNorm QEmbedLayerNormalization QuickGelu SimplifiedLayerNormalization
-            SkipLayerNormalization SkipSimplifiedLayerNormalization TransposeMatMul""",
+            FusedMatMul Gelu GemmFastGelu GroupNorm QEmbedLayerNormalization QuickGelu SimplifiedLayerNormalization
+            SkipGroupNorm SkipLayerNormalization SkipSimplifiedLayerNormalization TransposeMatMul""",
+        "contrib.gated": "CausalConvWithState GatedAdd GatedDeltaNet GatedRMSNorm LinearAttention LinearAttentionGate",
+        "contrib.hashing": "MurmurHash3",
+        "contrib.inverse": "Inverse",
         "contrib.quantized": """DynamicQuantizeMatMul GatherBlockQuantized MatMulIntegerToFloat MatMulNBits QGemm
             QLinearAdd QLinearAveragePool QLinearConcat QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul
             QLinearSigmoid QLinearSoftmax QLinearWhere""",

@@ -11,9 +11,10 @@ from ferrule.ir.conditions import assumed, at_least, equal_sizes, negation
 from ferrule.ir.sizes import Expression, as_symbol, exact_quotient, if_zero, larger, product
 from ferrule.ops.builders.arguments import Ints
 from ferrule.ops.builders.movement import depth_to_space, space_to_depth, squeeze_by_attribute, tile
-from ferrule.ops.checks import broadcast_shapes, require, require_natural
+from ferrule.ops.checks import broadcast_shapes, normalize_axis, require, require_natural
 from ferrule.ops.known import known_ints, known_sizes
 from ferrule.ops.movement import with_size
+from ferrule.ops.sources import size_tensor
 
 
 def _remaining_size(x: Output, others: Sequence[Size]) -> Size:
@@ -99,6 +100,12 @@ def expand(x: Output, shape: Output) -> Output:
 @onnx_op("Concat")
 def concat(*parts: Output, axis: int = 1) -> Output:
     return ops.concat(parts, axis)
+
+
+@onnx_op("Tile")
+def tile_one_axis(x: Output, count: Output, axis: Output) -> Output:
+    chosen = normalize_axis(known_ints(axis)[0], x.rank)
+    return tile(x, size_tensor(with_size((1,) * x.rank, chosen, known_sizes(ops.cast(count, "int64"))[0])))
 
 
 onnx_op("Squeeze")(squeeze_by_attribute)

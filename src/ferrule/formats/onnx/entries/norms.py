@@ -138,11 +138,21 @@ def rms_norm(x: Output, scale: Output, *, axis: int = -1, epsilon: float = 1e-5,
     )
 
 
-@onnx_op("MeanVarianceNormalization")
+@onnx_op("MeanVarianceNormalization", since=9)
 def mean_variance_norm(x: Output, *, axes: Ints = (0, 2, 3), epsilon: float = 1e-9) -> Output:
     wide = widen(x)
     mean, variance = _moments(wide, axes or range(x.rank))
     return relaxed_cast((wide - mean) / (ops.sqrt(variance) + epsilon), x.dtype)
+
+
+@onnx_op("MeanVarianceNormalization")
+def early_mean_variance_norm(
+    x: Output, *, across_channels: int = 0, axes: Ints = (), normalize_variance: int = 1
+) -> Output:
+    axes = axes or tuple(axis for axis in range(x.rank) if across_channels or axis != 1)
+    if normalize_variance:
+        return mean_variance_norm(x, axes=axes)
+    return relaxed_cast(widen(x) - ops.reduce_mean(widen(x), axes, keep=True), x.dtype)
 
 
 @onnx_op("LpNormalization")

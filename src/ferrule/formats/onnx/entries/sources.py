@@ -44,7 +44,7 @@ def constant(
     return ops.Constant(arrays[0])()
 
 
-@onnx_op("Identity")
+@onnx_op("Identity", "MemcpyFromHost", "MemcpyToHost")
 def identity(x: Output) -> Output:
     return x
 

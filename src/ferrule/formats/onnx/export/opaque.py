@@ -23,6 +23,7 @@ from ferrule.formats.onnx.forest import Forest
 from ferrule.formats.onnx.importer import Application
 from ferrule.ir import DType, Output
 from ferrule.ir.node import ancestors
+from ferrule.ir.sizes import fixed
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING
 from ferrule.ops.elementwise import Elementwise
 from ferrule.ops.host_ops import HostCall
@@ -92,6 +93,11 @@ def _count_up(scope: Scope, count: Output) -> str:
 @_function("first")
 def _first(scope: Scope, x: Output, count: Output) -> str:
     return scope.emit("Slice", x, scope.constant([0]), ops.reshape(count, [1]), scope.constant([0]))
+
+
+@_function("split")
+def _split_by(scope: Scope, x: Output, counts: Output) -> list[str]:
+    return scope.emit_many("Split", fixed(counts.shape[0]), x, ops.cast(counts, INT64))
 
 
 @_function("reshape")

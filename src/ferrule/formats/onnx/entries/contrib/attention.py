@@ -25,6 +25,7 @@ from ferrule.formats.onnx.entries.common.operands import (
     single_size,
     unwrapped,
 )
+from ferrule.formats.onnx.entries.common.shared_cache import filled_part, written_at
 from ferrule.formats.onnx.entries.contrib.quantized import matmul_integer_to_float
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
@@ -169,7 +170,6 @@ def multi_head_attention(
     unidirectional: int = 0,
     output_count: int,
 ) -> list[Output]:
-    refuse_options(past_sequence_length=past_sequence_length, cache_indirection=cache_indirection)
     require((past_key is None) == (past_value is None), "past_key and past_value must be given together")
     heads = _three_inputs(query, key, value, num_heads)
     if bias is not None:
@@ -179,11 +179,22 @@ def multi_head_attention(
             heads[index] += ops.reshape(offsets[index], (num_heads, 1, heads[index].shape[3]))
     if unidirectional and not may_be_same(heads[0].shape[2], heads[1].shape[2]):
         raise UnsupportedError("unidirectional is not defined for queries and keys of unequal length; give a mask")
+    presents = []
+    if past_sequence_length is not None and past_key is not None and past_value is not None:
+        length = single_size(past_sequence_length, "past_sequence_length")
+        presents = [written_at(past_key, length, heads[1]), written_at(past_value, length, heads[2])]
+        past_key, past_value = (filled_part(past, length, cache_indirection) for past in (past_key, past_value))
+        total = length + heads[1].shape[2]
+        mask, attention_bias = (
+            x if x is None or x.rank < 2 else ops.narrow(x, -1, 0, total) for x in (mask, attention_bias)
+        )
+    elif past_key is not None:
+        refuse_options(cache_indirection=cache_indirection)
     heads[1:] = after_past(past_key, heads[1]), after_past(past_value, heads[2])
     offset = (0 if past_key is None else past_key.shape[2]) if unidirectional else None
     attending = _padded_attention(heads, mask, attention_bias, offset, mask_filter_value, scale)
     scores = [relaxed_cast(attending.stages()[2], query.dtype)] if output_count > 3 else []
-    return [merge_heads(attending.result()), *heads[1:], *scores]
+    return [merge_heads(attending.result()), *(presents or heads[1:]), *scores]
 
 
 def _written(past: Output | None, new: Output, starts: Output, capacity: Size) -> Output:

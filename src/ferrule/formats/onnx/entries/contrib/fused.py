@@ -8,7 +8,7 @@ from ferrule import ops
 from ferrule.errors import ShapeError
 from ferrule.formats.onnx.element_types import dtype_of
 from ferrule.formats.onnx.entries.common.named_activations import activate
-from ferrule.formats.onnx.entries.common.operands import MICROSOFT, look_up, plus
+from ferrule.formats.onnx.entries.common.operands import MICROSOFT, look_up, plus, refuse_options
 from ferrule.formats.onnx.entries.norms import group_norm, layer_norm, rms_norm
 from ferrule.formats.onnx.entries.products import gemm
 from ferrule.formats.onnx.entries.quantized import dequantized
@@ -31,6 +31,11 @@ def bias_gelu(x: Output, bias: Output | None = None) -> Output:
 @onnx_op("FastGelu", domain=MICROSOFT)
 def fast_gelu(x: Output, bias: Output | None = None) -> Output:
     return ops.gelu(plus(x, bias), approximate=True)
+
+
+@onnx_op("GemmFastGelu", domain=MICROSOFT)
+def gemm_fast_gelu(x: Output, weights: Output, bias: Output | None = None) -> Output:
+    return fast_gelu(x @ weights, bias)
 
 
 @onnx_op("QuickGelu", domain=MICROSOFT)
@@ -201,3 +206,12 @@ def activated_group_norm(
     y = ops.move_axis(at_least_float32(x), 3 if channels_last else 1, 1)
     y = group_norm(y, scale, shift, num_groups=groups, epsilon=epsilon)
     return relaxed_cast(ops.move_axis(y * ops.sigmoid(y) if activation else y, 1, 3 if channels_last else 1), x.dtype)
+
+
+@onnx_op("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    x: Output, scale: Output, shift: Output, skip: Output, bias: Output | None = None, **options: Any
+) -> list[Output]:
+    refuse_options(channels_last=not options.get("channels_last", 1))
+    total = plus(x + (skip[:, None, None] if skip.rank == 2 else skip), bias)
+    return [activated_group_norm(total, scale, shift, **options), total]
