@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ferrule.compiler import Program
     from ferrule.compiler.validation import validate
     from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
+    from ferrule.quantization import quantize
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
@@ -22,6 +23,7 @@ else:
             **dict.fromkeys(["compile", "load", "save"], "api"),
             "grad": "autodiff",
             "Program": "compiler",
+            "quantize": "quantization",
             "validate": "compiler.validation",
             **dict.fromkeys(["Dimension", "Graph", "Input", "Node", "Output", "PartialShape", "parameter"], "ir"),
         },
@@ -44,6 +46,7 @@ __all__ = [
     "load",
     "ops",
     "parameter",
+    "quantize",
     "save",
     "validate",
 ]

@@ -4,6 +4,7 @@
 from ferrule.cli import convert as convert
 from ferrule.cli import devices as devices
 from ferrule.cli import inspect as inspect
+from ferrule.cli import quantize as quantize
 from ferrule.cli import tune as tune
 from ferrule.cli import warm as warm
 from ferrule.cli.commands import main

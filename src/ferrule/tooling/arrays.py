@@ -39,6 +39,22 @@ def read_inputs(graph: Graph, specifications: Sequence[str]) -> dict[str, Any]:
     return feeds
 
 
+def read_samples(graph: Graph, paths: Sequence[Path]) -> list[dict[str, Any]]:
+    """The feeds of many runs. Each path is what `read_inputs` takes for one, or a folder of those."""
+    samples = []
+    for path in (Path(os.path.expanduser(path)) for path in paths):
+        if not path.exists():
+            raise FeedError(f"there are no samples at {path}; check the path")
+        files = [path]
+        if path.is_dir() and not any(path.glob("input_*.pb")):
+            shown = (file for file in sorted(path.iterdir()) if not file.name.startswith("."))
+            files = [file for file in shown if file.suffix.lower() in SUFFIXES or any(file.glob("input_*.pb"))]
+        if not files:
+            raise FeedError(f"the folder {path} has no samples; save the inputs of each run there with numpy.savez")
+        samples += [read_inputs(graph, [str(file)]) for file in files]
+    return samples
+
+
 def _entries(specification: str, graph: Graph, fed: Collection[str]) -> list[tuple[str, Any]]:
     name, separator, text = specification.partition("=")
     if not separator or os.path.exists(specification):

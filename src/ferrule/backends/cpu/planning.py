@@ -18,6 +18,7 @@ from ferrule.lower.control import Region
 from ferrule.lower.regions import lower
 from ferrule.lower.steps import Plan
 from ferrule.passes import decompose, optimize
+from ferrule.passes.block_weights import keep_block_weights_narrow
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, quantized_product
 from ferrule.passes.requantize import requantize_in_one_step
@@ -40,7 +41,7 @@ def run_passes(graph: Graph, device: Any) -> None:
     # Winograd's quarter of the multiplications beats pairs of 16-bit numbers, but not fours of bytes.
     in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
     quantized = [integer_product, quantized_product(in_float), folding(is_dequantized), requantize_in_one_step]
-    rewrite(graph, [*quantized, *group_norm.RULES])
+    rewrite(graph, [*quantized, keep_block_weights_narrow, *group_norm.RULES])
     decompose(graph, keep=has_rule)
 
 

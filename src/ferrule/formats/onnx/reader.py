@@ -38,8 +38,7 @@ def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
             raise ModelError(f"{path} is not a file; name the .onnx file itself")
         try:
             with path.open("rb") as file:
-                # A model that is a link may have its data linked into the same other folder.
-                return _read(file, str(path), folders or [path.parent, path.resolve().parent, *blob_folders(path)])
+                return _read(file, str(path), folders or data_folders(path))
         except OSError as error:
             if isinstance(error, ModelError):
                 raise
@@ -49,6 +48,11 @@ def read_model(source: Any, data_folder: Path | None = None) -> ModelRecord:
     if not isinstance(source, bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     return _read(io.BytesIO(source), "the buffer", folders)
+
+
+def data_folders(path: Path) -> list[Path]:
+    """Where external data may lie. A model that is a link may have its data linked into the same other folder."""
+    return [path.parent, path.resolve().parent, *blob_folders(path)]
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:

@@ -15,7 +15,7 @@ from ferrule.formats.onnx.external import external_files
 from ferrule.formats.storage import FilePath, bytes_of, saving
 from ferrule.ir import Array, Graph
 
-__all__ = ["save_onnx"]
+__all__ = ["save_onnx", "write_model"]
 
 # A protobuf ends at 2 GiB. Past this, with some room for names and shapes, the weights go into a second file.
 MOST_INLINE_BYTES = 2_000_000_000
@@ -26,10 +26,13 @@ _MAPPED_ALIGNMENT = 1 << 16
 
 
 def save_onnx(graph: Graph, path: FilePath) -> None:
-    path = Path(path)
-    model, arrays = to_onnx(with_ranks(graph))
+    write_model(*to_onnx(with_ranks(graph)), Path(path))
+
+
+def write_model(model: ModelProto, arrays: dict[str, Array], path: Path, external: bool = False) -> None:
+    """Add `arrays` to the model as initializers, and save it. They get a file of their own if asked, or if large."""
     replaced = []
-    if model.ByteSize() + sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES:
+    if not external and model.ByteSize() + sum(array.nbytes for array in arrays.values()) <= MOST_INLINE_BYTES:
         for name, array in arrays.items():
             model.graph.initializer.append(numpy_helper.from_array(array, name))
     else:
