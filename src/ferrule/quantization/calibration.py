@@ -12,19 +12,19 @@ from ferrule.errors import FeedError
 from ferrule.ir import Array
 from ferrule.quantization.layers import Layer, layers_in, stored_shortcuts
 from ferrule.quantization.measuring import results_of
-from ferrule.quantization.model import Model, is_op, readers_in
+from ferrule.quantization.model import Model
 from ferrule.quantization.settings import Settings
 
 _BINS = 4096
 # Channels are evened out only where that cuts the power of the rounding noise to this share.
-_WORTHWHILE = 0.5
+_WORTHWHILE = 0.8
 # A channel that the samples hardly woke may be larger later, so none is taken for less than this share of the largest.
 _QUIETEST = 1 / 64
 
 
 @dataclass(frozen=True, eq=False)
 class Range:
-    """What a tensor's bytes must cover, once each of its channels is multiplied by its factor."""
+    """What a tensor's bytes must cover, once it is multiplied by `factors` along its last axis."""
 
     low: float
     high: float
@@ -81,13 +81,11 @@ def calibrate(
         if not np.isfinite(statistics[name].sums).all():
             raise FeedError(f"a sample makes {name!r} infinite or NaN, which has no range; leave that sample out")
 
-    ranges, readers = {}, readers_in(graph)
-    pooled = {node.output[0] for node in graph.node if is_op(node, "MaxPool")}
+    ranges = {}
     for name, seen in statistics.items():
         if np.any(seen.low != seen.high):
             is_uniform = all(user.channel_axis == axes[name] for user in users[name])
-            may_scale = is_uniform and name not in pooled and len(readers[name]) == len(users[name])
-            found = seen.range(_even_factors(seen, users[name], settings) if may_scale else None)
+            found = seen.range(_even_factors(seen, users[name]) if settings.per_channel else None)
             ranges[name] = found if is_uniform else replace(found, means=None)
     if settings.calibration == "minmax":
         return ranges
@@ -95,34 +93,29 @@ def calibrate(
     counts = {name: np.zeros(_BINS) for name in ranges}
     for name, x in tensors():
         if name in ranges:
-            counts[name] += _histogram(np.moveaxis(x, axes[name], -1), ranges[name])
+            counts[name] += _histogram(x, ranges[name])
     return {name: _clipped(found, counts[name], settings) for name, found in ranges.items()}
 
 
-def _even_factors(seen: _Channels, users: list[Layer], settings: Settings) -> Array | None:
-    """Factors that move some of the spread between channels into the weights, as in SmoothQuant, if that helps."""
-    if not settings.per_channel or any(user.groups > 1 for user in users):
+def _even_factors(seen: _Channels, users: list[Layer]) -> Array | None:
+    """Factors that move some of the spread between channels into the weights, as in SmoothQuant, if that helps.
+
+    Not for convolutions: their channels peak on few images, so evened ranges clip the images that were not seen.
+    """
+    if not users or any(user.op_type == "Conv" for user in users):
         return None
-    sizes = np.maximum(-seen.low, seen.high).astype(np.float64)
-    sizes = np.maximum(sizes / sizes.max(), _QUIETEST)
-    cubes = [np.abs(user.weights).reshape(*user.weights.shape[:2], -1) for user in users]
-    peaks, powers = (
-        np.concatenate([cube.max(2) for cube in cubes]),
-        sum(np.square(c, dtype=np.float64).sum((0, 2)) for c in cubes),
-    )
-    taps = np.concatenate([np.full(len(cube), cube.shape[2]) for cube in cubes])
-    if not peaks.any():
+    weights = np.abs(np.concatenate([user.weights for user in users]))
+    if not (powers := np.square(weights, dtype=np.float64).sum(0)).any():
         return None
 
     def noise(factors: Array) -> float:
-        found = seen.range(factors)
+        found, steps = seen.range(factors), (weights / factors).max(1).astype(np.float64) / 127
         from_input = ((found.high - found.low) / 255) ** 2 * (powers / factors**2).sum()
-        steps = (peaks / factors).max(1) / 127
-        return from_input + (taps * steps**2).sum() * (seen.squares / seen.count * factors**2).sum()
+        return from_input + (steps**2).sum() * (seen.squares / seen.count * factors**2).sum()
 
-    weights = np.maximum(np.sqrt(powers / np.max(powers)), _QUIETEST)
-    factors = np.sqrt(weights / sizes)
-    return factors.astype(np.float32) if noise(factors) < _WORTHWHILE * noise(np.ones_like(factors)) else None
+    norms, sizes = (np.maximum(v / v.max(), _QUIETEST) for v in (np.sqrt(powers), np.maximum(-seen.low, seen.high)))
+    factors = np.sqrt(norms / sizes).astype(np.float32)
+    return factors if noise(factors) < _WORTHWHILE * noise(np.ones_like(factors)) else None
 
 
 def _histogram(x: Array, whole: Range) -> Array:

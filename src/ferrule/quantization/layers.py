@@ -117,6 +117,6 @@ def joins(graph: GraphProto, layers: list[Layer]) -> list[NodeProto]:
 
 
 def stored_shortcuts(graph: GraphProto, layers: list[Layer]) -> list[str]:
-    """Where two convolutions are added, one result has to wait in memory for the other. Bytes are quickest."""
+    """Where two convolutions are added, either result may have to wait in memory for the other, best as bytes."""
     results = {layer.output for layer in layers if layer.op_type == "Conv"}
-    return [node.input[0] for node in joins(graph, layers) if len(results.intersection(node.input)) == 2]
+    return [name for node in joins(graph, layers) if results.issuperset(node.input) for name in node.input]

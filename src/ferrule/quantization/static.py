@@ -27,10 +27,10 @@ class StaticLayers:
         self.writer, self.ranges = writer, ranges
         self._makers = {name: node for node in graph.node for name in node.output}
         self._readers = readers_in(graph)
-        self._dequantized: dict[tuple[str, bool], tuple[str, Array]] = {}
+        self._dequantized: dict[str, tuple[str, Array]] = {}
         self._joins = {node.name for node in joins(graph, layers)} if in_bytes else set()
         shortcuts = {*stored_shortcuts(graph, layers), *(layer.x for layer in layers if layer.op_type == "Conv")}
-        self._shortcuts = {name for name in shortcuts if name in ranges and ranges[name].factors is None}
+        self._shortcuts = {name for name in shortcuts if name in ranges}
         self._products = {layer.name for layer in layers}
 
     def rewire(self, node: NodeProto) -> None:
@@ -39,15 +39,11 @@ class StaticLayers:
             refill(node.input, [self._input(x)[0] if x in self._shortcuts else x for x in node.input])
 
     def write(self, layer: Layer) -> str:
-        writer, found, spatial_axes = self.writer, self.ranges[layer.x], layer.weights.ndim - 2
-        factors = found.factors if writer.settings.per_channel else None
-        if found.factors is not None and factors is None:
-            found = Range(found.low / float(found.factors.min()), found.high / float(found.factors.min()), found.means)
-        x, step = self._input(layer.x, found, spatial_axes)
+        writer, found = self.writer, self.ranges[layer.x]
+        x, step = self._input(layer.x)
         weights, means, bias = layer.weights, found.means, layer.bias
-        if factors is not None:
-            weights = weights / factors.reshape(-1, *[1] * spatial_axes)
-            means = None if means is None else means * factors
+        if found.factors is not None:
+            weights, means = weights / found.factors, None if means is None else means * found.factors
         least = 0 if bias is None else np.abs(bias) / step / _LARGEST_BIAS
         numbers, scales = round_rows(weights, writer.largest_weight, writer.settings.per_channel, least)
         if means is not None and (bias is not None or layer.op_type != "MatMul"):
@@ -68,30 +64,30 @@ class StaticLayers:
         parts = map(self.writer.constant, (numbers, scales, zeros), ("quantized", "scale", "zero_point"))
         return self.writer.node("DequantizeLinear", *parts, axis=axis)
 
-    def _input(self, name: str, found: Range | None = None, spatial_axes: int = 0) -> tuple[str, Array]:
+    def _input(self, name: str) -> tuple[str, Array]:
         """The tensor after its trip through bytes, and their scale."""
-        writer, found = self.writer, found or self.ranges[name]
-        if (key := (name, found.factors is None)) in self._dequantized:
-            return self._dequantized[key]
+        if name in self._dequantized:
+            return self._dequantized[name]
+        writer, found = self.writer, self.ranges[name]
         step, zero = scale_and_zero(found.low, found.high, writer.settings.activation_type, writer.settings.symmetric)
         scale = [writer.constant(step, "input_scale"), writer.constant(zero, "input_zero_point")]
         x, pool = name, None
         # Rounding keeps the order, so a maximum may as well be taken of the bytes.
-        if self._is_only_rounded(x) and is_op(maker := self._makers.get(x), "MaxPool") and found.factors is None:
-            assert maker is not None
-            if len(maker.output) == 1:
-                x, pool = maker.input[0], maker
+        maker = self._makers.get(x)
+        is_pooled = maker is not None and is_op(maker, "MaxPool") and len(maker.output) == 1
+        if maker is not None and is_pooled and found.factors is None and self._is_only_rounded(x):
+            x, pool = maker.input[0], maker
         # Saturating at the zero point is a ReLU.
         is_unshared = self._is_only_rounded(x) if pool is None else len(self._readers[x]) == 1
         if is_unshared and is_op(self._makers.get(x), "Relu") and zero == np.iinfo(zero.dtype).min:
             x = self._makers[x].input[0]
         if found.factors is not None:
-            x = writer.node("Mul", x, writer.constant(found.factors.reshape(-1, *[1] * spatial_axes), "factors"))
+            x = writer.node("Mul", x, writer.constant(found.factors, "factors"))
         x = writer.node("QuantizeLinear", x, *scale)
         if pool is not None:
             x = writer.node("MaxPool", x, **attributes_of(pool))
-        self._dequantized[key] = writer.node("DequantizeLinear", x, *scale), step
-        return self._dequantized[key]
+        self._dequantized[name] = writer.node("DequantizeLinear", x, *scale), step
+        return self._dequantized[name]
 
     def _is_only_rounded(self, name: str) -> bool:
         def reads_bytes(node: NodeProto) -> bool:

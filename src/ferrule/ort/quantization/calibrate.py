@@ -80,5 +80,6 @@ def create_calibrator(
         "static",
         calibration={"MinMax": "minmax", "Percentile": "percentile"}.get(name, "mse"),
         percentile=given.get("percentile", quantization.Settings.percentile),
+        per_channel=given.get("per_channel", True),
     )
     return CalibraterBase(model, settings)

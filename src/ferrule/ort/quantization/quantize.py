@@ -54,6 +54,7 @@ def quantize_static(
         raise FeedError("quantize_static has no samples; pass calibration_data_reader, or call quantize_dynamic")
     extra = extra_options or {}
     options = {"percentile": extra.get("CalibPercentile"), "moving_average": extra.get("CalibMovingAverage")}
+    options["per_channel"] = per_channel
     calibrator = create_calibrator(model_input, calibrate_method=calibrate_method, extra_options=options)
     calibrator.collect_data(calibration_data_reader)
     mode = QuantizationMode.QLinearOps if str(quant_format) == "QOperator" else None
