@@ -37,11 +37,7 @@ def tensor_reader(source: Any, supplied: Supplied) -> TensorReader:
     """One that finds this model's external data."""
     if supplied.folder is not None:
         return TensorReader([supplied.folder, *blob_folders(supplied.folder)], supplied)
-    if not isinstance(source, str | os.PathLike):
-        return TensorReader([], supplied)
-    # A model that is a link may have its data linked into the same other folder.
-    path = Path(source)
-    return TensorReader([path.parent, path.resolve().parent, *blob_folders(path)], supplied)
+    return TensorReader(data_folders(Path(source)) if isinstance(source, str | os.PathLike) else (), supplied)
 
 
 def read_model(source: Any, supplied: Supplied) -> ModelRecord:
@@ -63,6 +59,11 @@ def read_model(source: Any, supplied: Supplied) -> ModelRecord:
     if not isinstance(source, bytes | bytearray | memoryview):
         raise ModelError(f"a model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}")
     return _read(io.BytesIO(source), "the buffer", tensor_reader(source, supplied))
+
+
+def data_folders(path: Path) -> list[Path]:
+    """Where external data may lie. A model that is a link may have its data linked into the same other folder."""
+    return [path.parent, path.resolve().parent, *blob_folders(path)]
 
 
 def read_tensor(path: Path) -> tuple[str, Array]:
