@@ -111,12 +111,26 @@ def test_a_model_that_made_up_inputs_do_not_suit_is_still_described(inspect):
     assert "not_run" not in inspect("picky.onnx --json --shape 77")
 
 
+def page_data():
+    return json.loads(re.search(r'type="application/json">(.*?)</script>', Path("page.html").read_text("utf-8"))[1])
+
+
+def test_the_page_is_drawn_without_a_run_and_shows_the_sizes_of_one(inspect):
+    text = "g (float[n] x) => (float[7,11] y) { s = Constant<value_ints=[7,11]>() z = Neg(x) y = Reshape(z, s) }"
+    Path("picky.onnx").write_bytes(model_bytes(text))
+    for options, type, advice in (("", "[n]", True), ("--static", "[n]", False), ("--shape 77", "[77]", False)):
+        inspect(f"picky.onnx --html page.html {options}")
+        data = page_data()
+        assert {box["title"]: box["type"] for box in data["model"]}["Neg"] == f"float32{type}"
+        assert ("--shape" in data.get("not_run", ""), bool(data["steps"])) == (advice, type == "[77]")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("--graph nowhere", "choose from imported"),
         ("--assembly 99", "--steps lists them"),
-        ("--static --html page.html", "leave out --static"),
+        ("--static --steps", "leave out --static"),
         ("--html absent/page.html", "folder that exists"),
         ("--html dense.onnx", "replace the model"),
     ],

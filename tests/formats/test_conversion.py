@@ -1,9 +1,12 @@
 """ONNX's text forms, safetensors, and `ferrule convert`."""
 
+import json
+
 import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+from safetensors import deserialize
 from safetensors import numpy as peer
 from support.models import floats
 from support.processes import python
@@ -69,6 +72,21 @@ def test_safetensors_agrees_with_its_own_library(tmp_path):
         write_safetensors(tmp_path / "ours", {"words": np.array(["a"], object)})
     with pytest.raises(ModelError, match="weights and no graph"):
         ferrule.load(tmp_path / "ours")
+
+
+@pytest.mark.parametrize(
+    ("code", "content", "values"),
+    [("F4", b"\x21\xf7", [0.5, 1, 6, -6]), ("F6_E2M3", b"\x08\xf4\x85", [1, 2, 7.5, -0.125])],
+)
+def test_safetensors_of_under_eight_bits(tmp_path, code, content, values):
+    header = json.dumps({"w": {"dtype": code, "shape": [2, 2], "data_offsets": [0, len(content)]}}).encode()
+    (tmp_path / "a").write_bytes(len(header).to_bytes(8, "little") + header + content)
+    arrays = read_safetensors(tmp_path / "a")[0]
+    assert arrays["w"].astype(float).ravel().tolist() == values
+    write_safetensors(tmp_path / "b", arrays)
+    assert deserialize((tmp_path / "b").read_bytes()) == deserialize((tmp_path / "a").read_bytes())
+    with pytest.raises(UnsupportedError, match="whole bytes"):
+        write_safetensors(tmp_path / "b", {"w": arrays["w"][0, :1]})
 
 
 def test_weights_that_do_not_fit_are_all_listed(tmp_path):

@@ -96,3 +96,34 @@ def test_bad_bindings_are_refused(module):
 def test_addresses_that_cannot_be_read_are_refused(arguments, words):
     with pytest.raises(RuntimeError, match=words):
         ort.InferenceSession(PAIR).io_binding().bind_input("x", *arguments)
+
+
+def test_a_bound_input_of_the_wrong_type_is_a_runtime_error(module):
+    session = module.InferenceSession(PAIR)
+    binding = session.io_binding()
+    binding.bind_output("y")
+    with pytest.raises(RuntimeError):
+        binding.bind_cpu_input("x", np.ones((3, 2), np.int64))
+        session.run_with_iobinding(binding)
+
+
+def test_a_value_is_made_from_a_capsule_and_gives_one(module):
+    x = floats(3, 2)
+    value = module.OrtValue.from_dlpack(x.__dlpack__())
+    value.update_inplace(np.ones((3, 2), np.float32))
+    assert (x == 1).all()
+    assert (
+        module.OrtValue.from_dlpack(module.OrtValue(value._ortvalue)._ortvalue.to_dlpack()).data_ptr() == x.ctypes.data
+    )
+
+
+def test_a_bfloat16_tensor_of_another_library_is_a_feed():
+    class Foreign:
+        def __dlpack__(self, **options):
+            return tensor.__dlpack__(**options)
+
+    bits = np.array([1.5, -3], ml_dtypes.bfloat16).view(np.uint16)
+    tensor = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type(bits, onnx.TensorProto.BFLOAT16)
+    session = ort.InferenceSession(model_bytes("g (bfloat16[2] x) => (float[2] y) { y = Cast <to = 1> (x) }"))
+    for feed in (Foreign(), ort.OrtValue.from_dlpack(Foreign())):
+        assert session.run(None, {"x": feed})[0].tolist() == [1.5, -3]

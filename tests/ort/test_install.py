@@ -25,7 +25,13 @@ from onnxruntime.capi._pybind_state import get_available_providers
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 assert onnxruntime.InferenceSession is InferenceSession is ort.InferenceSession
 assert onnxruntime.__version__ == "1.32.99" and importlib.metadata.version("numpy") != "1.32.99"
-assert importlib.util.find_spec("onnxruntime.quantization") is None
+assert importlib.util.find_spec("onnxruntime.training") is importlib.util.find_spec("onnxruntime.transformers.absent") is None
+assert "ferrule.ort.quantization" not in sys.modules
+import onnxruntime.quantization.calibrate, ferrule.ort.quantization as own
+from onnxruntime.transformers.io_binding_helper import TypeHelper
+assert onnxruntime.quantization is own and own.__spec__.name == own.__name__
+assert onnxruntime.quantization.calibrate.CalibrationMethod is own.CalibrationMethod
+assert TypeHelper.__module__.startswith("ferrule.")
 try:
     InferenceSession("/no/such/model.onnx")
 except onnxruntime.capi.onnxruntime_pybind11_state.NoSuchFile:

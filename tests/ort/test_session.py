@@ -56,6 +56,7 @@ def described(arguments):
         pytest.param(LOOKUP, None, {"x": [np.ones(2)], "i": []}, id="a list of arrays and an empty one"),
         pytest.param(SCALED, None, {"x": X[0]}, id="stored input"),
         pytest.param(SCALED, None, {"x": X[0], "w": X[1]}, id="stored input fed"),
+        pytest.param(SCALED, None, {"x": X[0], "w": None}, id="stored input fed None"),
         pytest.param(STRINGS, None, {"x": ["a", "é"]}, id="list of strings"),
         pytest.param(STRINGS, None, {"x": np.array(["a", "é"])}, id="unicode array"),
         pytest.param(STRINGS, None, {"x": np.array([b"a", b"bc"], "S4")}, id="bytes array"),
@@ -81,6 +82,37 @@ def test_descriptions_agree(source):
         assert getattr(ours.get_modelmeta(), field) == getattr(theirs.get_modelmeta(), field)
     assert ours.get_providers() == theirs.get_providers()
     assert ours.get_provider_options() == theirs.get_provider_options()
+
+
+@pytest.mark.parametrize("given", ["3,2", "n,2"])
+@pytest.mark.parametrize("declared", ["a,b", "?,?", "", "3,b"])
+def test_inferred_shapes_are_merged_into_declared_ones(given, declared):
+    ours, theirs = sessions(model_bytes(f"g (float[{given}] x) => (float[{declared}] y) {{ y = Neg(x) }}"))
+    assert described(ours.get_outputs()) == described(theirs.get_outputs())
+
+
+def test_the_private_attributes_that_libraries_read(tmp_path):
+    (path := tmp_path / "scaled.onnx").write_bytes(SCALED)
+    for source in (path, SCALED):
+        ours, theirs = sessions(source)
+        for name in ("_model_path", "_providers", "_provider_options"):
+            assert getattr(ours, name) == getattr(theirs, name)
+        for name in ("_inputs_meta", "_outputs_meta", "_overridable_initializers"):
+            assert described(getattr(ours, name)) == described(getattr(theirs, name))
+    assert len({*ours.get_inputs(), *ours.get_inputs(), *ours.get_outputs()}) == 2
+
+
+def test_a_seed_repeats_random_ops(monkeypatch):
+    monkeypatch.setattr("ferrule.ops.random._unseeded", None)
+    text = "g (float[8] x) => (float[8] y, float[8] z) { y = RandomNormalLike(x) z = RandomNormalLike(x) }"
+
+    def draws(seed):
+        ort.set_seed(seed)
+        session = ort.InferenceSession(model_bytes(text))
+        return [tuple(y) for _ in range(2) for y in session.run(None, {"x": floats(8)})]
+
+    first = draws(1)
+    assert draws(1) == first and len({*first, *draws(2)}) == 8
 
 
 def test_a_model_is_a_path_or_bytes(tmp_path):
@@ -171,12 +203,22 @@ def test_a_provider_that_we_lack_is_named_in_a_warning():
     assert session.get_providers() == ["CPUExecutionProvider"]
     with pytest.warns(UserWarning, match="CoreML"):
         session.set_providers(["CoreMLExecutionProvider"])
-    for providers, options in (([3], None), (["CPUExecutionProvider"], [{}, {}])):
-        with pytest.raises(ValueError, match="provider"):
-            ort.InferenceSession(LOOKUP, providers=providers, provider_options=options)
 
 
-@pytest.mark.parametrize("name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder"])
+@pytest.mark.parametrize(
+    ("providers", "options"), [([3], None), (["CPUExecutionProvider"], [{}, {}]), ("CPUExecutionProvider", None)]
+)
+def test_providers_that_make_no_sense_fall_back_to_the_cpu(providers, options):
+    with pytest.warns(UserWarning, match="provider"):
+        assert ort.InferenceSession(LOOKUP, None, providers, options).get_providers() == ["CPUExecutionProvider"]
+    with pytest.raises(ValueError, match="provider"):
+        ort.InferenceSession(LOOKUP, None, providers, options, enable_fallback=0)
+    assert ort.InferenceSession(LOOKUP, None, ["CPUExecutionProvider"], [], enable_fallback=0).get_providers()
+
+
+@pytest.mark.parametrize(
+    "name", ["GraphOptimizationLevel", "ExecutionMode", "ExecutionOrder", "OrtAllocatorType", "OrtMemType"]
+)
 def test_enums_agree(name):
     ours, theirs = ({k: int(v) for k, v in getattr(module, name).__members__.items()} for module in (ort, onnxruntime))
     assert ours == theirs
@@ -198,12 +240,8 @@ def test_session_options():
     assert options.get_session_config_entry("session.intra_op.allow_spinning") == "0"
     with pytest.raises(RuntimeError, match="absent"):
         options.get_session_config_entry("absent")
-    with pytest.raises(errors.UnsupportedError, match="weights"):
-        options.add_initializer("w", ort.OrtValue.ortvalue_from_numpy(X))
     options.add_free_dimension_override_by_name("N", 3)
-    options.optimized_model_filepath = "optimized.onnx"
-    with pytest.warns(UserWarning, match="optimized_model_filepath"):
-        session = ort.InferenceSession(LOOKUP, options)
+    session = ort.InferenceSession(LOOKUP, options)
     assert session.get_inputs()[0].shape == session.get_outputs()[1].shape == [3, 2]
     assert session.get_session_options() is options
 

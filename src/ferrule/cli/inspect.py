@@ -40,9 +40,9 @@ def inspect(
 
     if stage not in (None, *inspection.STAGES):
         raise UnsupportedError(f"there is no stage {stage!r}; choose from {', '.join(inspection.STAGES)}")
-    needs_run = bool(steps or html or (assembly, llvm) != (None, None) or stage not in (None, "imported"))
+    needs_run = bool(steps or (assembly, llvm) != (None, None) or stage not in (None, "imported"))
     if static and needs_run:
-        raise UnsupportedError("steps, their code, the page and later stages need a run; leave out --static")
+        raise UnsupportedError("steps, their code and later stages need a run; leave out --static")
     if html and (html.is_dir() or not html.parent.is_dir()):
         raise MissingFileError(f"{html} cannot be written; give a file in a folder that exists")
     options, path = Options("cpu", threads, precision), hub.locate(model)
@@ -52,7 +52,8 @@ def inspect(
     report = inspection.summarize(graph)
     if stage == "imported":
         report["graph"] = inspection.graph_text(graph)
-    if needs_run or not (static or (stage and not as_json)):
+    measured = None
+    if needs_run or not (static or (stage and not as_json and not html)):
         given = arrays.read_inputs(graph, inputs or ())
         try:
             feeds = examples.complete_feeds(graph, given, shapes or (), seed)
@@ -65,7 +66,7 @@ def inspect(
             # Nobody asked for a run, so what is known without one is still shown.
             report["not_run"] = "\n".join([str(error), *getattr(error, "__notes__", ())])
         else:
-            report |= compiled.report
+            report, measured = report | compiled.report, feeds
             if stage and stage != "imported":
                 report["graph"] = compiled.stage_text(stage)
             if assembly is not None:
@@ -73,7 +74,7 @@ def inspect(
             if llvm is not None:
                 report["llvm"] = "\n".join(compiled.llvm(llvm))
     if html:
-        page.write_page(Path(model).name, graph, report, html)
+        page.write_page(Path(model).name, graph, report, measured, html)
     if as_json:
         print(json.dumps(report, indent=1))
         return

@@ -2,6 +2,7 @@
 
 from ferrule.ir.node import OPERATORS
 from ferrule.ops import operators
+from ferrule.ops.builders.resampling import resize
 from ferrule.ops.dynamic import count_up, reshape_to, true_positions
 from ferrule.ops.elementwise import (
     Bitcast,
@@ -203,6 +204,7 @@ __all__ = [
     "requantize",
     "reshape",
     "reshape_to",
+    "resize",
     "round",
     "scatter",
     "shape_of",

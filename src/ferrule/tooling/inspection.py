@@ -15,7 +15,7 @@ from ferrule.errors import UnsupportedError
 from ferrule.formats.variables import kind_of, stored_array
 from ferrule.ir import Graph, Node, Parameter, TensorType, Type
 from ferrule.ir.graph import Result
-from ferrule.ir.sizes import as_symbol, knowing
+from ferrule.ir.sizes import Size, Symbol, as_symbol, knowing, substitute
 from ferrule.ir.types import type_of
 from ferrule.llvm import jit
 from ferrule.llvm.target import current_target
@@ -60,11 +60,12 @@ def op_in(label: str) -> str:
     return label.split(" ")[0]
 
 
-def shown(type: Type) -> str:
+def shown(type: Type, known: Mapping[Symbol, Size] | None = None) -> str:
     """With "?" for a size that is computed from others, since its formula can fill lines."""
     if not isinstance(type, TensorType):
         return str(type)
-    sizes = [str(size) if isinstance(size, int) or as_symbol(size) else "?" for size in type.shape]
+    shape = [substitute(size, known) for size in type.shape] if known else type.shape
+    sizes = [str(size) if isinstance(size, int) or as_symbol(size) else "?" for size in shape]
     return f"{type.dtype.name}[{', '.join(sizes)}]"
 
 

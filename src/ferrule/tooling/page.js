@@ -16,10 +16,22 @@ function add(parent, tag, attributes = {}, text = "") {
 
 const duration = s => s >= 1 ? `${s.toFixed(2)} s` : s >= 1e-3 ? `${(s * 1e3).toFixed(2)} ms` : `${(s * 1e6).toFixed(1)} µs`;
 const share = s => `${(100 * s / (data.seconds || 1)).toFixed(1)}%`;
-const clipped = (text, most) => text.length > most ? text.slice(0, most - 1) + "…" : text;
+const isMeasured = "seconds" in data;
 const heat = seconds => Math.min(Math.sqrt(seconds / (slowest || 1)), 1);
 const stepName = step => `${step.number}  ${step.kernel} ${step.shape.join("×")}`;
 const amount = new Intl.NumberFormat("en", {notation: "compact", maximumSignificantDigits: 3}).format;
+
+const ruler = document.createElement("canvas").getContext("2d"), family = getComputedStyle(document.body).fontFamily;
+
+// As much of the text as fits into a box, in a font of this weight and size.
+function clipped(text, font) {
+  ruler.font = `${font} ${family}`;
+  const fits = part => ruler.measureText(part).width <= WIDTH - 12;
+  if (fits(text)) return text;
+  let length = Math.min(text.length, 60);
+  while (length && !fits(text.slice(0, length) + "…")) length--;
+  return text.slice(0, length) + "…";
+}
 
 function color(level) {
   const place = level * (COLORS.length - 1), low = Math.min(Math.floor(place), COLORS.length - 2);
@@ -62,8 +74,8 @@ class Drawing {
     const level = heat(box.seconds), fill = box.end ? "#dcebff" : box.seconds ? color(level) : "#f0f2f4";
     box.element = add(this.svg, "g", {transform: `translate(${box.left} ${box.top})`, class: level > 0.7 ? "dark" : ""});
     add(box.element, "rect", {x: -WIDTH / 2, width: WIDTH, height: HEIGHT, rx: box.end ? 17 : 4, fill});
-    add(box.element, "text", {y: 14}, clipped(title, 16));
-    add(box.element, "text", {y: 28}, clipped(below, 22));
+    add(box.element, "text", {y: 14}, clipped(title, "600 12px"));
+    add(box.element, "text", {y: 28}, clipped(below, "10.5px"));
     add(box.element, "title", {}, tip);
     box.element.addEventListener("click", choose);
   }
@@ -129,7 +141,7 @@ function chooseNode(number, clickedIn) {
   before.mark([number], clickedIn !== before);
   after.mark(node.steps, true);
   line(panel, node.type);
-  if (!node.steps.length && !node.end) line(panel, "No step names it: it was folded away, or only changes strides.");
+  if (isMeasured && !node.steps.length && !node.end) line(panel, "No step names it: it was folded away, or only changes strides.");
   list(panel, "Weights", node.weights, line);
   list(panel, "Runs in", node.steps, stepLink);
   const reasons = data.declined.filter(each => each.nodes.some(name => name.endsWith(`(${node.label})`)));
@@ -161,16 +173,20 @@ data.model.forEach((node, number) => {
 
 document.title = byId("title").textContent = data.title;
 byId("totals").textContent = `${amount(data.parameters.count)} parameters · ` +
-  `${amount(data.flops).replace("B", "G")} FLOP · ${duration(data.seconds)} a run`;
+  (isMeasured ? `${amount(data.flops).replace("B", "G")} FLOP · ${duration(data.seconds)} a run` : "not run");
+byId("scale").parentNode.style.display = isMeasured ? "" : "none";
 byId("scale").style.background = `linear-gradient(90deg, ${[0, 0.1, 0.3, 0.6, 1].map(at => `${color(Math.sqrt(at))} ${100 * at}%`)})`;
 byId("slowest").textContent = duration(slowest);
 
 const nodeCount = data.model.filter(node => !node.end).length;
-const nodeLines = node => [node.title, node.type.replace(/\b(f)loat|\b(i)nt|\b(u)int/g, "$1$2$3").replaceAll(" ", ""), node.label];
+// A size with a long name would crowd out the others. The side panel has the whole type.
+const brief = type => type.replaceAll(" ", "").replace(/(?<=[[,])(?!\d+[\],])[^[\],]{7,}(?=[\],])/g, "?").replace(/\b(f)loat|\b(i)nt|\b(u)int/g, "$1$2$3");
+const nodeLines = node => [node.title, brief(node.type), node.label];
 const before = new Drawing("before", `Before fusion: ${nodeCount} nodes`, data.model, nodeLines, chooseNode);
-const after = new Drawing("after", `After fusion: ${data.steps.length} steps`, data.steps, stepLines, chooseStep);
+const after = new Drawing("after", isMeasured ? `After fusion: ${data.steps.length} steps` : "Not run", data.steps, stepLines, chooseStep);
 
-line(startDetails("Click a box"), "A node has the color of the steps that it runs in. Gray nodes have no step of their own.");
+if (isMeasured) line(startDetails("Click a box"), "A node has the color of the steps that it runs in. Gray nodes have no step of their own.");
+else for (const text of ["Steps and times need a run.", ...(data.not_run ?? "Leave out --static.").split("\n")]) line(after.view, text);
 const overview = byId("overview"), slowestFirst = [...data.steps.keys()].sort((a, b) => data.steps[b].seconds - data.steps[a].seconds);
 list(overview, "Slowest steps", slowestFirst, stepLink);
 list(overview, "Measured with", Object.entries(data.fed), (parent, [name, type]) => line(parent, `${name}  ${type}`));

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import hashlib
 import json
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -12,16 +13,21 @@ from typing import Any
 from ferrule.files import atomic_write
 from ferrule.formats.variables import stored_array
 from ferrule.ir import Graph, Output
+from ferrule.ir.graph import bind_symbols
+from ferrule.ir.sizes import Size, Symbol
+from ferrule.ir.types import type_of
 from ferrule.tooling.inspection import Report, is_computed, op_in, regions_of, shown
 from ferrule.tooling.layout import place
 
 Box = dict[str, Any]
+_UNMEASURED: Report = {"steps": [], "fed": {}, "declined": [], "host_ops": []}
 
 
 class _ModelBoxes:
     """One for each node of the user's file, which may be several of ours. A region lies above its branch or loop."""
 
-    def __init__(self, graph: Graph, steps: list[Report]) -> None:
+    def __init__(self, graph: Graph, steps: list[Report], sizes: Mapping[Symbol, Size]) -> None:
+        self.sizes = sizes
         self.boxes: list[Box] = []
         self.by_label: dict[str, int] = {}
         self.makers: dict[Output, int | None] = {}
@@ -53,7 +59,7 @@ class _ModelBoxes:
         if number == len(self.boxes):
             self.boxes.append({"title": title, "label": label, "end": is_end, "reads": [], "weights": [], "steps": []})
         box = self.boxes[number]
-        box["type"] = ", ".join(shown(value.type) for value in made)
+        box["type"] = ", ".join(shown(value.type, self.sizes) for value in made)
         for value in read:
             if (source := self.makers.get(value)) not in (None, number, *box["reads"]):
                 box["reads"].append(source)
@@ -79,9 +85,13 @@ def _step_boxes(steps: list[Report]) -> tuple[list[Box], list[tuple[float, int]]
     return boxes, [places[position] for position in range(len(steps))]
 
 
-def write_page(title: str, graph: Graph, report: Report, path: Path) -> None:
-    """`graph` is the labeled one that `report` was made from."""
-    model = _ModelBoxes(graph, report["steps"]).boxes
+def write_page(title: str, graph: Graph, report: Report, feeds: Mapping[str, Any] | None, path: Path) -> None:
+    """`graph` is the labeled one that `report` was made from, and `feeds` are those of its run, if it had one."""
+    sizes: dict[Symbol, Size] = {}
+    for name, value in (feeds or {}).items():
+        bind_symbols(graph.inputs[name].type, type_of(value), sizes)
+    report = _UNMEASURED | report
+    model = _ModelBoxes(graph, report["steps"], sizes).boxes
     steps, step_places = _step_boxes(report["steps"])
     for boxes, places in ((model, place([box["reads"] for box in model])), (steps, step_places)):
         for box, (x, y) in zip(boxes, places, strict=True):

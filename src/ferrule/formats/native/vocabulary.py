@@ -53,7 +53,7 @@ RECORDS: dict[Word, Place] = {
         "OnnxFunction=FunctionRecord OnnxGraph=GraphRecord OnnxNode=NodeRecord OnnxReference=Reference "
         "OnnxType=Declared",
     ),
-    **_rows(f"{_ONNX}.resize", "Resampling"),
+    **_rows("ops.builders.resampling", "Resampling"),
     **_rows(f"{_ONNX}.text", "Pattern=_regex"),
 }
 

@@ -14,7 +14,6 @@ from onnx import numpy_helper
 from ferrule import ops
 from ferrule.formats.native.vocabulary import word_for
 from ferrule.formats.onnx.element_types import NUMBERS
-from ferrule.formats.onnx.entries.resize import Resampling
 from ferrule.formats.onnx.export.arithmetic import usual_type
 from ferrule.formats.onnx.export.foreign import foreign_node
 from ferrule.formats.onnx.export.scope import AnyExporter, Exporter, Inexpressible, Scope, Written, exports
@@ -25,6 +24,7 @@ from ferrule.ir import DType, Output
 from ferrule.ir.node import ancestors
 from ferrule.ir.sizes import fixed
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING
+from ferrule.ops.builders.resampling import Resampling
 from ferrule.ops.elementwise import Elementwise
 from ferrule.ops.host_ops import HostCall
 from ferrule.ops.opaque import Deferred, Host, If, ImpureHost, Loop
