@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 import wave
 from pathlib import Path
 
@@ -41,6 +42,75 @@ def silero_vad(files):
     model = load_silero_vad(sequence=True)
     segments.append(get_speech_timestamps_sequence(audio(16000), model))
     return segments, scores + model.audio_forward(audio(16000).numpy()).tolist()
+
+
+MINILM, TEXTS = "Xenova/all-MiniLM-L6-v2", ["A compiler turns graphs into machine code.", "Rain again."]
+
+
+def minilm():
+    from huggingface_hub import hf_hub_download
+
+    names = ("onnx/model.onnx", "config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+    return str(Path([hf_hub_download(MINILM, name) for name in names][-1]).parent)
+
+
+def fastembed(files):
+    from fastembed import TextEmbedding
+    from fastembed.common.model_description import ModelSource, PoolingType
+
+    TextEmbedding.add_custom_model(MINILM, PoolingType.MEAN, True, ModelSource(hf=MINILM), dim=384)
+    return [], np.ravel(list(TextEmbedding(MINILM, specific_model_path=minilm()).embed(TEXTS))).tolist()
+
+
+def sentence_transformers(files):
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(minilm(), backend="onnx", model_kwargs={"file_name": "onnx/model.onnx"})
+    return [], model.encode(TEXTS).ravel().tolist()
+
+
+def optimum(files):
+    """Exports a small decoder, generates with and without IO binding, and then from its optimised copy."""
+    import torch
+    from optimum.onnxruntime import AutoOptimizationConfig, ORTModelForCausalLM, ORTOptimizer
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2}
+    folder, prompt = Path(tempfile.mkdtemp(dir=files[0])), torch.tensor([[5, 9, 20, 7]])
+    LlamaForCausalLM(LlamaConfig(vocab_size=99, num_hidden_layers=1, **sizes)).save_pretrained(folder / "torch")
+    model = ORTModelForCausalLM.from_pretrained(folder / "torch", export=True)
+    model.save_pretrained(folder / "onnx")
+    ORTOptimizer.from_pretrained(model).optimize(AutoOptimizationConfig.O1(), folder / "optimised", file_suffix="")
+    models = [model, ORTModelForCausalLM.from_pretrained(folder / "onnx", use_io_binding=True)]
+    models.append(ORTModelForCausalLM.from_pretrained(folder / "optimised"))
+    texts = [each.generate(prompt, max_new_tokens=6, do_sample=False).tolist() for each in models]
+    return texts, model(prompt, torch.ones_like(prompt)).logits.ravel().tolist()
+
+
+def speech():
+    from huggingface_hub import hf_hub_download
+    from piper import PiperVoice, SynthesisConfig
+
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    voice = PiperVoice.load(*(hf_hub_download("rhasspy/piper-voices", name + suffix) for suffix in ("", ".json")))
+    (sentence,) = voice.synthesize("The train leaves in the morning.", SynthesisConfig(noise_scale=0, noise_w_scale=0))
+    return sentence.audio_float_array
+
+
+def piper(files):
+    sound = speech()
+    return [len(sound)], [float(part.std()) for part in np.array_split(sound, 100)]
+
+
+def onnx_asr(files):
+    from onnx_asr import load_model
+    from optimum.exporters.onnx import main_export
+
+    if not (folder := files[0] / "whisper").exists():
+        main_export("openai/whisper-tiny", folder, task="automatic-speech-recognition-with-past", do_validation=False)
+    model = load_model("whisper", folder, providers=["CPUExecutionProvider"])
+    return [model.recognize(speech(), sample_rate=22050, language="en")], []
 
 
 if __name__ == "__main__":

@@ -25,7 +25,8 @@ from onnxruntime.capi._pybind_state import get_available_providers
 from onnxruntime.capi.onnxruntime_inference_collection import InferenceSession
 assert onnxruntime.InferenceSession is InferenceSession is ort.InferenceSession
 assert onnxruntime.__version__ == "1.32.99" and importlib.metadata.version("numpy") != "1.32.99"
-assert importlib.util.find_spec("onnxruntime.training") is importlib.util.find_spec("onnxruntime.transformers.absent") is None
+assert importlib.util.find_spec("onnxruntime.training") is None
+assert importlib.util.find_spec("onnxruntime.transformers.absent") is None
 assert "ferrule.ort.quantization" not in sys.modules
 import onnxruntime.quantization.calibrate, ferrule.ort.quantization as own
 from onnxruntime.transformers.io_binding_helper import TypeHelper
@@ -51,7 +52,8 @@ def on_both(package, *arguments):
     if find_spec(package) is None:
         pytest.skip(f"{package} is not installed")
     script = TESTS / "ort" / "clients.py"
-    ours, theirs = (json.loads(python(script, engine, package, *arguments)[0]) for engine in ("ferrule", "onnxruntime"))
+    outputs = (python(script, engine, package, *arguments)[0] for engine in ("ferrule", "onnxruntime"))
+    ours, theirs = (json.loads(output.splitlines()[-1]) for output in outputs)
     assert ours["engine"].startswith("ferrule.") and theirs["engine"].startswith("onnxruntime.")
     assert ours["labels"] == theirs["labels"]
     np.testing.assert_allclose(ours["scores"], theirs["scores"], atol=1e-3)
@@ -86,3 +88,9 @@ def test_silero_vad(tmp_path):
     speech = 'The quick brown fox. <break time="2s"/> Jumps over the lazy dog.'
     subprocess.run(["espeak-ng", "-m", "-w", tmp_path / "speech.wav", speech], check=True)
     assert [len(segments) for segments in on_both("silero_vad", tmp_path / "speech.wav")] == [2, 2, 2, 2]
+
+
+@pytest.mark.parametrize("package", ["fastembed", "sentence_transformers", "optimum", "piper", "onnx_asr"])
+def test_heavy_libraries(package, tmp_path):
+    labels = on_both(package, tmp_path)
+    assert package != "onnx_asr" or "morning" in labels[0]

@@ -3,12 +3,14 @@
 import inspect
 
 from onnx import defs
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
 from support.onnx_ops import ops_table
 from support.processes import python
 
 from ferrule.formats.onnx.entries import MODULES
 from ferrule.formats.onnx.precheck import NEWEST_OPSETS
 from ferrule.formats.onnx.registry import find_entry
+from ferrule.formats.onnx.schemas import has_function_body
 
 
 def test_table_of_ops_is_current():
@@ -40,7 +42,17 @@ def test_newest_opsets_are_those_of_onnx():
 def test_every_standard_op_is_supported_in_every_opset():
     rows = [*ops_table.rows(""), *ops_table.rows("ai.onnx.ml")]
     assert len(rows) > 200
-    assert [name for name, defined, supported in rows if defined != supported] == []
+    # ONNX Runtime does not run the first versions of the recurrent layers either.
+    lacking = {name: set(defined) - set(supported) for name, defined, supported in rows if defined != supported}
+    assert lacking == {name: set(range(1, 7)) for name in ("GRU", "LSTM", "RNN")}
+
+
+def test_every_version_that_onnx_runtime_runs_in_the_default_domain_is_supported():
+    kernels = [(kernel.op_name, kernel.version_range[0]) for kernel in get_all_opkernel_def() if not kernel.domain]
+    assert len(kernels) > 500
+    assert [
+        (name, n) for name, n in kernels if not find_entry("", name, n) and not has_function_body("", name, n)
+    ] == []
 
 
 def test_entries_take_every_attribute_of_their_schemas():

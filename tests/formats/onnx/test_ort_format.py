@@ -11,9 +11,11 @@ import ferrule
 from ferrule import ort
 
 IMAGES = """g (float[n,3,8,8] x) => (float[n,4,?,?] y) <float[4] scales = {1, 1, 2, 2}> {
-    c = Conv <pads = [1, 1, 1, 1]> (x, w) r = LeakyRelu <alpha = 0.3> (c) y = Resize <mode = "linear"> (r, , scales) }"""
+    c = Conv <pads = [1, 1, 1, 1]> (x, w) r = LeakyRelu <alpha = 0.3> (c)
+    y = Resize <mode = "linear"> (r, , scales) }"""
 LABELS = """g (float[n,2] x) => (seq(map(string, float[])) y, string[n] z) <string[2] words = {"a", "é"}> {
-    y = ai.onnx.ml.ZipMap <classlabels_strings = ["p", "q"]> (x) i = ArgMax <axis = 1, keepdims = 0> (x) z = Gather(words, i) }"""
+    y = ai.onnx.ml.ZipMap <classlabels_strings = ["p", "q"]> (x)
+    i = ArgMax <axis = 1, keepdims = 0> (x) z = Gather(words, i) }"""
 MODELS = {
     "images": (model_bytes(IMAGES, ', metadata_props: ["k": "v"]', w=floats(4, 3, 3, 3)), {"x": floats(2, 3, 8, 8)}),
     "loop": (model_bytes(COUNTER), {"trips": np.array(3), "x": floats(2)}),

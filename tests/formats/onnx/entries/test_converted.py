@@ -94,6 +94,40 @@ def test_agrees_with_onnx_runtime(name, device, seed):
     check(CASES[name], device, seed)
 
 
+def test_opsets_below_seven():
+    draw = Draw(0, 2, 5)
+    x, window = image(draw), {"kernel_shape": [3, 2], "pads": [1, 0, 1, 1]}
+    unary = """Abs Ceil Elu Exp Flatten Floor GlobalAveragePool GlobalLpPool GlobalMaxPool HardSigmoid Hardmax Identity
+        LeakyRelu LogSoftmax LpNormalization Neg Reciprocal Relu Selu Shape Sigmoid Size Softmax Softplus Softsign Tanh
+        ThresholdedRelu Transpose ArgMax ReduceL2 ReduceMean ReduceLogSumExp"""
+    samples = [Sample(op, x, opset=6) for op in unary.split()]
+    samples += [Sample(op, x, x * x, -x, opset=6) for op in ("Max", "Min", "Mean", "Sum")]
+    samples += [
+        Sample("Cast", x, to=6, opset=6),
+        Sample("Clip", x, min=-0.5, opset=6),
+        Sample("Concat", x, -x, axis=2, opset=4),
+        Sample("Conv", x, draw.weights(4, 3, 3, 2), opset=1, **window),
+        Sample("ConvTranspose", x, draw.weights(3, 4, 3, 2), strides=[2, 2], opset=1, **window),
+        Sample("Gather", x, stored(2, 0), axis=1, opset=1),
+        Sample("InstanceNormalization", x, draw.weights(3), draw.weights(3), opset=6),
+        Sample("LpPool", x, p=3, opset=2, **window),
+        Sample("LRN", x, size=3, opset=1),
+        Sample("MatMul", x, draw.weights(6, 2), opset=1),
+        Sample("MaxPool", x, opset=1, **window),
+        Sample("Pad", x, pads=[0, 0, 1, 2, 0, 0, 2, 1], mode="reflect", opset=2),
+        Sample("Reshape", x, shape=[0, -1], opset=1),
+        Sample("Reshape", x, stored(0, -1), opset=5),
+        Sample("Slice", x, starts=[1], ends=[-1], axes=[2], opset=1),
+        Sample("SpaceToDepth", x, blocksize=2, opset=1),
+        Sample("Split", x, axis=1, split=[1, 2], outputs=2, opset=2),
+        Sample("Tile", x, stored(1, 2, 1, 2), opset=6),
+        Sample("TopK", x, k=2, outputs=2, opset=1),
+        Sample("Unsqueeze", x, axes=[1], opset=1),
+    ]
+    for sample in samples:
+        assert_close(sample.run("reference"), onnx_runtime(sample))
+
+
 def test_unique_keeps_the_order():
     sample = Sample("ms.Unique", np.float32([3, 1, 3, 2, 1, 3]), outputs=3)
     assert_close(sample.run("cpu"), onnx_runtime(sample))

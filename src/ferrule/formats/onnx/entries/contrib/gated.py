@@ -157,7 +157,8 @@ def gated_delta_net(
 
     pair = [ops.cast(x, FLOAT32) for x in (query, key)]
     if qk_l2_norm:
-        pair = [x / ops.sqrt(ops.reduce_sum(x * x, -1, keep=True) + 1e-12) for x in pair]
+        epsilon = 1e-6 if gate_activation in ("sigmoid", "kda") else 1e-12  # As ONNX Runtime's kernels have it.
+        pair = [x / ops.sqrt(ops.reduce_sum(x * x, -1, keep=True) + epsilon) for x in pair]
     heads, key_heads = fixed(value.shape[-2]), fixed(query.shape[-2])
     if decay is not None:
         decay = ops.reshape(packed(decay), (*tokens, heads, share(product(decay.shape[leading:]), heads)))
