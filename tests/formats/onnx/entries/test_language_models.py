@@ -117,7 +117,7 @@ CASES = {
 @seeds(8)
 @pytest.mark.parametrize("name", CASES)
 def test_agrees_with_onnx_runtime(name, device, seed):
-    check(CASES[name], device, seed, tolerance=1e-4)
+    assert check(CASES[name], device, seed, tolerance=1e-4).compilations <= 1
 
 
 def test_bnb4_weights_that_are_not_transposed():

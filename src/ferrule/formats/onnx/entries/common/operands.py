@@ -33,7 +33,7 @@ def plus(x: Output, bias: Output | None) -> Output:
 
 def resized(x: Output, axis: int, size: Size, value: float = 0) -> Output:
     """Crop or fill the end of an axis."""
-    if not size - x.shape[axis]:
+    if size == x.shape[axis]:
         return x
     after: list[Size] = [0] * x.rank
     after[axis] = size - x.shape[axis]

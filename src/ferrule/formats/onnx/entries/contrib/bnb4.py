@@ -5,12 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from ferrule import ops
-from ferrule.formats.onnx.entries.common.operands import MICROSOFT
+from ferrule.formats.onnx.entries.common.operands import MICROSOFT, resized
 from ferrule.formats.onnx.entries.quantized import UINT8
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output
 from ferrule.ir.sizes import ceil_divide, product
-from ferrule.ir.types import INT32
 from ferrule.ops.builders.arguments import one_of, shaped
 from ferrule.ops.checks import require
 
@@ -41,15 +40,14 @@ def matmul_bnb4(
     transB: int = 1,
 ) -> Output:
     """Blocks run through the flattened [N, K] weights, and the high half of a byte comes first."""
-    require(min(K, N, block_size) > 0, "K, N and block_size must be positive")
-    require(packed.dtype == UINT8, f"the weights must be bytes, but are {packed.type}")
-    packed, scales = (ops.reshape(value, [product(value.shape)]) for value in (packed, scales))
-    packed, scales = (
-        shaped(packed, (ceil_divide(N * K, 2),), "B"),
-        shaped(scales, (ceil_divide(N * K, block_size),), "absmax"),
+    require(
+        min(K, N, block_size) > 0 and block_size % 2 == 0, "K, N and block_size must be positive, and the last even"
     )
-    codes = ops.narrow(ops.reshape(ops.stack([packed >> 4, packed & 15], 1), [2 * packed.shape[0]]), 0, 0, N * K)
-    levels = ops.take(ops.constant(_LEVELS[one_of("quant_type", quant_type, (0, 1))], x.dtype), ops.cast(codes, INT32))
-    spread = ops.reshape(ops.broadcast_to(scales[:, None], (*scales.shape, block_size)), [scales.shape[0] * block_size])
-    weights = ops.reshape(levels * ops.narrow(spread, 0, 0, N * K), (N, K))
+    require(packed.dtype == UINT8, f"the weights must be bytes, but are {packed.type}")
+    blocks = ceil_divide(N * K, block_size)
+    packed = shaped(ops.reshape(packed, [product(packed.shape)]), (ceil_divide(N * K, 2),), "B")
+    packed = ops.reshape(resized(packed, 0, blocks * block_size // 2), (blocks, block_size // 2))
+    pairs = _LEVELS[one_of("quant_type", quant_type, (0, 1))][np.stack(np.divmod(np.arange(256), 16), 1)]
+    weights = ops.take(ops.constant(pairs, x.dtype), packed) * ops.reshape(scales, (blocks, 1, 1))
+    weights = ops.reshape(ops.narrow(ops.reshape(weights, [blocks * block_size]), 0, 0, N * K), (N, K))
     return x @ (ops.transpose(weights) if transB else weights)
