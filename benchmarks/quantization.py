@@ -25,7 +25,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 CASES = {"resnet50": ["static"], "minilm": ["dynamic", "static"], "ocr_recognise": ["limit"]}
 # Two files with the same plan differ by about this much from one measurement to the next.
 NOISE = 1.02
-WORDS = "invoice total 42 amount due by March street number 17 order paid thank you for the quick delivery".split()
+WORDS = ["invoice", "total", "42", "amount", "due", "by", "March", "street", "17", "order", "paid", "thank", "you"]
 
 
 def sample(name: str, seed: int) -> dict[str, np.ndarray]:

@@ -12,7 +12,7 @@ from ferrule.errors import FeedError
 from ferrule.ir import Array
 from ferrule.quantization.layers import Layer, layers_in, stored_shortcuts
 from ferrule.quantization.measuring import results_of
-from ferrule.quantization.model import Model
+from ferrule.quantization.model import Model, is_op, readers_in
 from ferrule.quantization.settings import Settings
 
 _BINS = 4096
@@ -20,17 +20,21 @@ _BINS = 4096
 _WORTHWHILE = 0.8
 # A channel that the samples hardly woke may be larger later, so none is taken for less than this share of the largest.
 _QUIETEST = 1 / 64
+# Fewer values than this say too little about the range of one channel.
+_ENOUGH_VALUES = 512
 
 
 @dataclass(frozen=True, eq=False)
 class Range:
-    """What a tensor's bytes must cover, once it is multiplied by `factors` along its last axis."""
+    """What a tensor's bytes must cover, once it is multiplied by a factor for each channel."""
 
     low: float
     high: float
     # The mean of each channel, before the factors.
     means: Array | None = None
     factors: Array | None = None
+    # The pixels or tokens in a sample.
+    rows: float = 1
 
 
 class _Channels:
@@ -50,9 +54,9 @@ class _Channels:
         self.sums = self.sums + x.sum(others, np.float64)
         self.squares = self.squares + np.square(x, dtype=np.float64).sum(others)
 
-    def range(self, factors: Array | None = None) -> Range:
-        low, high = (ends if factors is None else ends * factors for ends in (self.low, self.high))
-        return Range(float(low.min()), float(high.max()), self.sums / self.count, factors)
+    def ends(self, factors: Array | None) -> tuple[float, float]:
+        low, high = (ends if factors is None else ends * factors.ravel() for ends in (self.low, self.high))
+        return float(low.min()), float(high.max())
 
 
 def calibrate(
@@ -81,12 +85,16 @@ def calibrate(
         if not np.isfinite(statistics[name].sums).all():
             raise FeedError(f"a sample makes {name!r} infinite or NaN, which has no range; leave that sample out")
 
-    ranges = {}
+    # What follows a ReLU or a pool passes from one integer convolution to the next as it is, shortcuts included.
+    chained = {node.output[0] for node in graph.node if is_op(node, "Relu", "MaxPool")}
+    readers, ranges = readers_in(graph), {}
     for name, seen in statistics.items():
         if np.any(seen.low != seen.high):
             is_uniform = all(user.channel_axis == axes[name] for user in users[name])
-            found = seen.range(_even_factors(seen, users[name]) if settings.per_channel else None)
-            ranges[name] = found if is_uniform else replace(found, means=None)
+            is_own = axes[name] == -1 or (name not in chained and len(readers[name]) == len(users[name]))
+            factors = _even_factors(seen, users[name]) if settings.per_channel and is_uniform and is_own else None
+            means = seen.sums / seen.count if is_uniform else None
+            ranges[name] = Range(*seen.ends(factors), means, factors, seen.count / len(samples))
     if settings.calibration == "minmax":
         return ranges
 
@@ -98,24 +106,27 @@ def calibrate(
 
 
 def _even_factors(seen: _Channels, users: list[Layer]) -> Array | None:
-    """Factors that move some of the spread between channels into the weights, as in SmoothQuant, if that helps.
-
-    Not for convolutions: their channels peak on few images, so evened ranges clip the images that were not seen.
-    """
-    if not users or any(user.op_type == "Conv" for user in users):
+    """Factors that move some of the spread between channels into the weights, as in SmoothQuant, if that helps."""
+    if seen.count < _ENOUGH_VALUES or any(user.groups > 1 for user in users):
         return None
-    weights = np.abs(np.concatenate([user.weights for user in users]))
-    if not (powers := np.square(weights, dtype=np.float64).sum(0)).any():
+    cubes = [np.abs(user.weights).reshape(*user.weights.shape[:2], -1) for user in users]
+    powers = np.sum([np.square(cube).sum((0, 2), np.float64) for cube in cubes], 0)
+    if not powers.any():
         return None
 
     def noise(factors: Array) -> float:
-        found, steps = seen.range(factors), (weights / factors).max(1).astype(np.float64) / 127
-        from_input = ((found.high - found.low) / 255) ** 2 * (powers / factors**2).sum()
-        return from_input + (steps**2).sum() * (seen.squares / seen.count * factors**2).sum()
+        low, high = seen.ends(factors)
+        from_input = ((high - low) / 255) ** 2 * (powers / factors**2).sum()
+        steps = sum(
+            cube.shape[2] * np.square((cube.max(2) / factors).max(1) / 127, dtype=float).sum() for cube in cubes
+        )
+        return from_input + steps * (seen.squares / seen.count * factors**2).sum()
 
     norms, sizes = (np.maximum(v / v.max(), _QUIETEST) for v in (np.sqrt(powers), np.maximum(-seen.low, seen.high)))
     factors = np.sqrt(norms / sizes).astype(np.float32)
-    return factors if noise(factors) < _WORTHWHILE * noise(np.ones_like(factors)) else None
+    if not noise(factors) < _WORTHWHILE * noise(np.ones_like(factors)):
+        return None
+    return factors.reshape(-1, *[1] * (users[0].weights.ndim - 2))
 
 
 def _histogram(x: Array, whole: Range) -> Array:

@@ -18,16 +18,13 @@ from ferrule.errors import FeedError, RunError, UnsupportedError
 from ferrule.formats.onnx.external import external_files
 from ferrule.quantization.calibration import calibrate
 from ferrule.quantization.conversion import convert
-from ferrule.quantization.layers import all_layers, reason_for_float
+from ferrule.quantization.layers import all_layers, negligible, reason_for_float
 from ferrule.quantization.measuring import Feeds, error_of, median_seconds, results_of
 from ferrule.quantization.model import Model, graphs_in
 from ferrule.quantization.preparation import prepare
 from ferrule.quantization.report import Report
 from ferrule.quantization.sensitivity import Sensitivity
 from ferrule.quantization.settings import Settings
-
-# The search aims at this share of the limit, since layers that were chosen on some samples do worse on others.
-_MARGIN = 0.8
 
 
 def quantize(
@@ -70,11 +67,14 @@ def quantize(
     original = prepare(model)
     reasons = _reasons_for_float(original, settings)
     ranges = calibrate(original, samples, settings, threads) if mode == "static" else {}
+    chosen = [layer for layer in all_layers(original) if layer.name not in reasons]
+    reasons |= dict.fromkeys(negligible(chosen, {x: found.rows for x, found in ranges.items()}), "too small to gain")
+    settings = replace(settings, exclude=excluded.union(reasons))
     exact = original.compile(threads) if checks else None
     expected = list(results_of(exact, checks)) if exact else []
 
     def attempt(spared: Iterable[str]) -> tuple[Model, dict[str, str], Program | None, float | None]:
-        result, forms = convert(original, replace(settings, exclude=excluded.union(spared)), ranges)
+        result, forms = convert(original, replace(settings, exclude=settings.exclude.union(spared)), ranges)
         program = result.compile(threads) if checks else None
         return result, forms, program, error_of(results_of(program, checks), expected) if program else None
 
@@ -83,7 +83,7 @@ def quantize(
     if max_error is not None and error is not None and error > max_error:
         search = Sensitivity(original, settings, ranges, checks, expected, threads)
         first_error, alone = error, dict(sorted(search.errors.items(), key=lambda item: -item[1]))
-        order, count, step = search.worst_first, max(search.count_for(_MARGIN * max_error), 1), 1
+        order, count, step = search.worst_first, max(search.count_for(max_error), 1), 1
         # The search leaves shortcuts in float, so the real model may need a few layers more.
         while True:
             result, forms, program, error = attempt(order[:count])

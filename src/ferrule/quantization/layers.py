@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,8 @@ _LEAST_DEPTH = {"Conv": 32, "Gemm": 16, "MatMul": 16}
 _LEAST_OUTPUTS = 4
 # A table with fewer elements is too small to matter, and one with shorter rows is mostly scales.
 _LEAST_TABLE, _LEAST_ROW = 4096, 16
+# A layer is negligible below this share of an average layer's work, unless it has many weights.
+_LEAST_SHARE, _FEW_WEIGHTS = 0.02, 1 << 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +111,14 @@ def reason_for_float(layer: Layer, settings: Settings) -> str | None:
         return "too few channels in a group"  # The dot-product instructions take four at a time.
     is_small = layer.depth < _LEAST_DEPTH[layer.op_type] or len(layer.weights) < _LEAST_OUTPUTS
     return "too small to gain" if is_small else None
+
+
+def negligible(layers: list[Layer], rows: Mapping[str, float]) -> list[str]:
+    """The layers with too little of the work and of the weights to be worth an error. `rows` is by input."""
+    work = {layer: rows[layer.x] * layer.weights.size for layer in layers if layer.x in rows}
+    least_work = _LEAST_SHARE * sum(work.values()) / max(len(work), 1)
+    least_size = min(sum(layer.weights.size for layer in layers) / max(len(layers), 1), _FEW_WEIGHTS)
+    return [layer.name for layer in work if work[layer] < least_work and layer.weights.size < least_size]
 
 
 def joins(graph: GraphProto, layers: list[Layer]) -> list[NodeProto]:

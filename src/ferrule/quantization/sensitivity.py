@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_left
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import numpy as np
 from onnx import helper
@@ -17,6 +18,8 @@ from ferrule.quantization.settings import Settings
 
 # Every layer costs a run on each of these, so there are not many.
 _SAMPLES_FOR_A_LAYER = 16
+# Layers that were chosen on some samples do worse on others, so the search aims at no more than this share of the limit.
+_MARGIN = 0.85
 
 
 class Sensitivity:
@@ -45,19 +48,27 @@ class Sensitivity:
         gains |= {layer.name: max(int(sizes[name]), 1) * layer.depth for layer, name in counted.items()}
 
         stride = -(-len(samples) // _SAMPLES_FOR_A_LAYER)
-        self.errors = {name: self._error([name], stride) for name in self._switches}
+        self.errors = {name: error_of(self._results([name], stride), expected[::stride]) for name in self._switches}
         # Independent errors add as squares.
         self.worst_first = sorted(self.errors, key=lambda name: -(self.errors[name] ** 2) / gains[name])
 
     def count_for(self, limit: float) -> int:
-        """How many of `worst_first` must stay in float for the rest to keep within `limit`."""
+        """How many of `worst_first` must stay in float for the rest to keep within `limit`, on other samples too."""
         order = self.worst_first
-        return bisect_left(range(len(order)), True, key=lambda count: self._error(order[count:]) <= limit)
+        return bisect_left(range(len(order)), True, key=lambda count: self._likely_error(order[count:]) <= limit)
+
+    def _likely_error(self, quantized: Collection[str]) -> float:
+        """With room for two standard errors of the difference from as many new samples."""
+        results = list(self._results(quantized))
+        error = error_of(results, self._expected)
+        squares = np.square([error_of([ours], [exact]) for ours, exact in zip(results, self._expected, strict=True)])
+        squares = squares[np.isfinite(squares)]
+        spread = squares.std(ddof=1) / squares.mean() if len(squares) > 1 and squares.any() else 0
+        return error * max(math.sqrt(1 + 2 * spread * math.sqrt(2 / len(results))), 1 / _MARGIN)
 
     def _flags(self, quantized: Collection[str]) -> Feeds:
         return {switch: np.array(name in quantized) for name, switch in self._switches.items()}
 
-    def _error(self, quantized: Collection[str], stride: int = 1) -> float:
+    def _results(self, quantized: Collection[str], stride: int = 1) -> Iterator[Feeds]:
         flags = self._flags(set(quantized))
-        results = results_of(self._program, ({**feeds, **flags} for feeds in self._samples[::stride]))
-        return error_of(results, self._expected[::stride])
+        return results_of(self._program, ({**feeds, **flags} for feeds in self._samples[::stride]))

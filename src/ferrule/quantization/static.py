@@ -30,7 +30,7 @@ class StaticLayers:
         self._dequantized: dict[str, tuple[str, Array]] = {}
         self._joins = {node.name for node in joins(graph, layers)} if in_bytes else set()
         shortcuts = {*stored_shortcuts(graph, layers), *(layer.x for layer in layers if layer.op_type == "Conv")}
-        self._shortcuts = {name for name in shortcuts if name in ranges}
+        self._shortcuts = {name for name in shortcuts if name in ranges and ranges[name].factors is None}
         self._products = {layer.name for layer in layers}
 
     def rewire(self, node: NodeProto) -> None:
@@ -43,7 +43,7 @@ class StaticLayers:
         x, step = self._input(layer.x)
         weights, means, bias = layer.weights, found.means, layer.bias
         if found.factors is not None:
-            weights, means = weights / found.factors, None if means is None else means * found.factors
+            weights, means = weights / found.factors, None if means is None else means * found.factors.ravel()
         least = 0 if bias is None else np.abs(bias) / step / _LARGEST_BIAS
         numbers, scales = round_rows(weights, writer.largest_weight, writer.settings.per_channel, least)
         if means is not None and (bias is not None or layer.op_type != "MatMul"):
