@@ -82,6 +82,19 @@ def test_branches_with_weights_of_one_name(mode, form, out):
         require_sound(proto, out, feeds, 0.03)
 
 
+def test_a_loop_variable_that_hides_a_weight(out):
+    text = """g (float[32, 32] x) => (float[32, 32] y) <int64 trips = {1}, bool go = {1}> {
+        start = MatMul(x, w)
+        y = Loop <body = body (int64 trip, bool more, float[32, 32] w) => (bool again, float[32, 32] next) {
+            again = Identity(more)
+            next = MatMul(x, w)
+        }> (trips, go, start)
+    }"""
+    w, x = weights(32, 32), floats(32, 32, seed=1)
+    assert len(quantize(model(text, w=w), out).quantized) == 1
+    assert distance(on_ferrule(out, {"x": x}), x @ (x @ w)) < 0.03
+
+
 def test_a_table_that_is_tied_to_the_head(out):
     table = floats(200, 32) * np.logspace(-3, 0, 200, dtype=np.float32)[:, None]
     text = "g (int64[n] ids) => (float[n, 200] y) { e = Gather(table, ids) t = Transpose(table) y = MatMul(e, t) }"
@@ -131,7 +144,9 @@ def test_loud_channels_do_not_drown_the_rest(window, out):
     text = f"g (float[n, 64{sizes}] x) => (float[n, 64{sizes}] y) {{ y = {'Conv' if window else 'MatMul'}(x, w) }}"
     data = [{"x": floats(256, 64, *window, seed=seed) * gains} for seed in range(5)]
     quantize(proto := model(text, w=w), out, data=data[1:])
-    require_sound(proto, out, data[0], 0.12)  # With one scale for all channels the error is 0.4.
+    require_sound(proto, out, data[0], 0.12)
+    quantize(proto, out, mode="dynamic")  # That has one scale for all channels.
+    assert distance(on_ferrule(out, data[0]), on_peer(proto, data[0])) > 0.24
 
 
 def test_a_bias_beside_vanishing_weights_survives(out):

@@ -3,9 +3,9 @@
 import numpy as np
 import onnx
 import onnxruntime
+from support.models import floats, model
 
 import ferrule
-from support.models import floats, model
 
 
 def weights(*shape, seed=0):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import ChainMap
-from collections.abc import MutableMapping
+from collections.abc import Mapping
 from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,7 @@ def _gathered(proto: ModelProto, arrays: dict[str, Array], tensors: TensorReader
     """Move every constant into `arrays`, under a name that no other has."""
     model, main = Model(proto, arrays), proto.graph
     names, readers = Names(model), readers_in(main)
+    inner_names = {name for node in main.node for name in _defined_inside(node)}
 
     def elements(tensor: TensorProto) -> Array:
         return tensors.dense(Message(tensor.SerializeToString()))
@@ -82,7 +83,7 @@ def _gathered(proto: ModelProto, arrays: dict[str, Array], tensors: TensorReader
         renamed.update({name: name for name in (*inputs, *(name for node in nodes for name in node.output))})
         outputs = {value.name for value in graph.output}
         for name, tensor in stored:
-            new = name if graph is main and name not in outputs else names.new(name)
+            new = name if graph is main and name not in outputs and name not in inner_names else names.new(name)
             arrays[new], renamed[name] = elements(tensor), new
             if name in outputs:
                 nodes.append(helper.make_node("Identity", [new], [name]))
@@ -106,7 +107,14 @@ def _gathered(proto: ModelProto, arrays: dict[str, Array], tensors: TensorReader
     return model.copy()  # A protobuf keeps the memory of what was removed from it.
 
 
-def _is_weight(name: str, readers: MutableMapping[str, list[onnx.NodeProto | None]]) -> bool:
+def _defined_inside(node: onnx.NodeProto) -> set[str]:
+    """The inputs and results in a node's subgraphs, which hide any outer value of the same name."""
+    graphs = [graph for inner in subgraphs(node) for graph in graphs_in(inner)]
+    results = {name for graph in graphs for inner in graph.node for name in inner.output}
+    return results.union(value.name for graph in graphs for value in graph.input)
+
+
+def _is_weight(name: str, readers: Mapping[str, list[onnx.NodeProto | None]]) -> bool:
     return any(
         node is not None
         and (
@@ -122,8 +130,9 @@ def _in_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
     makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}
     needs = {}
     for position, node in enumerate(nodes):
-        read = [*node.input, *(name for inner in subgraphs(node) for name in readers_in(inner))]
-        needs[position] = {makers[name] for name in read if name in makers} - {position}
+        captured = {name for inner in subgraphs(node) for name in readers_in(inner)} - _defined_inside(node)
+        read = [*node.input, *captured]
+        needs[position] = {makers[name] for name in read if name in makers}
     if all(need < position for position, earlier in needs.items() for need in earlier):
         return nodes
     return [nodes[position] for position in TopologicalSorter(needs).static_order()]

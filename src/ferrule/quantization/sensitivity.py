@@ -18,7 +18,7 @@ from ferrule.quantization.settings import Settings
 
 # Every layer costs a run on each of these, so there are not many.
 _SAMPLES_FOR_A_LAYER = 16
-# Layers that were chosen on some samples do worse on others, so the search aims at no more than this share of the limit.
+# Layers that were chosen on some samples do worse on others, so the search aims at most at this share of the limit.
 _MARGIN = 0.85
 
 
