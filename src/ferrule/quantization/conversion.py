@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
@@ -41,7 +41,7 @@ def convert(
         writer = Writer(model, names, settings)
         calibrated = [layer for name, layer in layers.items() if forms[name] == "static"]
         static = StaticLayers(writer, graph, calibrated, ranges, in_bytes=switches is None)
-        writers = {
+        writers: dict[str, Callable[[Layer], str]] = {
             "static": static.write,
             "dynamic": DynamicLayers(writer).write,
             "weights": lambda layer: write_blocks(writer, layer),

@@ -79,7 +79,8 @@ def quantize(
         return result, forms, program, error_of(results_of(program, checks), expected) if program else None
 
     result, forms, program, error = attempt(())
-    first_error, alone = None, {}
+    first_error = None
+    alone: dict[str, float] = {}
     if max_error is not None and error is not None and error > max_error:
         search = Sensitivity(original, settings, ranges, checks, expected, threads)
         first_error, alone = error, dict(sorted(search.errors.items(), key=lambda item: -item[1]))
@@ -122,7 +123,7 @@ def _destination(destination: Any, model: Any) -> Path:
 def _samples(given: Any, name: str) -> list[Feeds]:
     if given is None:
         return []
-    samples = []
+    samples: list[Feeds] = []
     for feeds in given if isinstance(given, Iterable) and not isinstance(given, Mapping) else [given]:
         if not isinstance(feeds, Mapping):
             raise FeedError(f"{name} holds a {type(feeds).__name__}; give a dict of inputs by name for each run")

@@ -58,7 +58,7 @@ def _arrays(value: Any) -> list[Any]:
 def _sums(result: Any, exact: Any) -> tuple[float, float]:
     """How much is wrong, and how much there is."""
     if not is_float(exact.dtype):
-        return (max(exact.size, 1),) * 2 if result is None else (np.count_nonzero(result != exact), exact.size)
+        return (max(exact.size, 1),) * 2 if result is None else (int((result != exact).sum()), exact.size)
     exact = exact.astype(np.float64)
     finite = np.isfinite(exact)
     size = float(np.square(exact[finite]).sum())

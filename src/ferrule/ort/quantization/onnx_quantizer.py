@@ -65,7 +65,9 @@ class ONNXQuantizer:
             op_types=frozenset(op_types_to_quantize or ()),
         )
         self._ranges = {
-            name: found if isinstance(found, quantization.Range) else quantization.Range(*map(float, found))
+            name: found
+            if isinstance(found, quantization.Range)
+            else quantization.Range(float(found[0]), float(found[1]))
             for name, found in (tensors_range or {}).items()
         }
         self._original = quantization.prepare(model)
