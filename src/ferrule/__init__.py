@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from ferrule.compiler.validation import validate
     from ferrule.generation import TextGenerator
     from ferrule.ir import Dimension, Graph, Input, Node, Output, PartialShape, parameter
+    from ferrule.quantization import quantize
 else:
     __getattr__, __dir__ = lazy_names(
         __name__,
@@ -24,6 +25,7 @@ else:
             "grad": "autodiff",
             "Program": "compiler",
             "TextGenerator": "generation",
+            "quantize": "quantization",
             "validate": "compiler.validation",
             **dict.fromkeys(["Dimension", "Graph", "Input", "Node", "Output", "PartialShape", "parameter"], "ir"),
         },
@@ -48,6 +50,7 @@ __all__ = [
     "load",
     "ops",
     "parameter",
+    "quantize",
     "save",
     "validate",
 ]

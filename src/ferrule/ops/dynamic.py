@@ -13,7 +13,7 @@ from ferrule.ops.composite import Composite
 from ferrule.ops.elementwise import cast, maximum, where
 from ferrule.ops.indexing import scatter
 from ferrule.ops.known import known_sizes
-from ferrule.ops.movement import full, narrow, reshape
+from ferrule.ops.movement import full, narrow, reshape, split
 from ferrule.ops.opaque import Deferred
 from ferrule.ops.reduction import cumulative, reduce_sum
 from ferrule.ops.sources import iota
@@ -73,6 +73,17 @@ class TrueFirst(Composite):
         (total,) = mask.shape
         places = where(mask, cumulative("add", cast(mask, INT64), 0) - 1, total)
         return narrow(scatter(full([total + 1], 0, INT64), [places], iota(total)), 0, 0, total)
+
+
+def _split_by(x: Output, counts: Output) -> list[Output]:
+    return split(x, 0, known_sizes(counts))
+
+
+def split_by(x: Output, counts: Output) -> list[Output]:
+    """Consecutive parts of `x` along its first axis, whose lengths are in an integer vector."""
+    types = [TensorType(x.dtype, (fresh_symbol(), *x.shape[1:]))] * fixed(counts.shape[0])
+    parts = when_known("Split", _split_by, [x, counts], types, [1])
+    return [reshape(part, (part.shape[0], *x.shape[1:])) for part in parts]
 
 
 def true_positions(mask: Output) -> Output:

@@ -12,7 +12,6 @@ from onnx import numpy_helper
 from ferrule import ops
 from ferrule.formats.native.vocabulary import word_for
 from ferrule.formats.onnx.element_types import NUMBERS
-from ferrule.formats.onnx.entries.resize import Resampling
 from ferrule.formats.onnx.export.arithmetic import usual_type
 from ferrule.formats.onnx.export.foreign import foreign_node
 from ferrule.formats.onnx.export.scope import AnyExporter, Exporter, Inexpressible, Scope, Written, exports
@@ -21,7 +20,9 @@ from ferrule.formats.onnx.forest import Forest
 from ferrule.formats.onnx.importer import Application
 from ferrule.ir import DType, Output
 from ferrule.ir.node import ancestors
+from ferrule.ir.sizes import fixed
 from ferrule.ir.types import BOOL, FLOAT32, FLOAT64, INT32, INT64, STRING
+from ferrule.ops.builders.resampling import Resampling
 from ferrule.ops.elementwise import Elementwise
 from ferrule.ops.host_ops import as_partial
 from ferrule.ops.opaque import Deferred, Host, If, ImpureHost, Loop
@@ -88,6 +89,11 @@ def _count_up(scope: Scope, count: Output) -> str:
 @_function("first")
 def _first(scope: Scope, x: Output, count: Output) -> str:
     return scope.emit("Slice", x, scope.constant([0]), ops.reshape(count, [1]), scope.constant([0]))
+
+
+@_function("split")
+def _split_by(scope: Scope, x: Output, counts: Output) -> list[str]:
+    return scope.emit_many("Split", fixed(counts.shape[0]), x, ops.cast(counts, INT64))
 
 
 @_function("reshape")
