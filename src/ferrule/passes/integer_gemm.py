@@ -37,9 +37,9 @@ def _byte_product(root: Output, x: Output, zero: Output | None, weights: Array) 
         return Declined("the weights are not differences of bytes")
     if isinstance(op, ops.Conv) and op.groups > 1 and weights.shape[1] % 4:
         return Declined("the groups are too narrow for the dot-product instructions")
-    if isinstance(zero := _zero_point(x, zero), Declined):
-        return zero
-    zero, weights = ops.reshape(zero, ()), weights.astype(INT16)
+    if isinstance(own := _zero_point(x, zero), Declined):
+        return own
+    zero, weights = ops.reshape(own, ()), weights.astype(INT16)
     axes = (-2,) if isinstance(op, ops.MatMul) else tuple(range(1, weights.ndim))
     low, high = weights.min(axes, keepdims=True), weights.max(axes, keepdims=True)
     # Weights with a zero point are moved into the range of a signed byte, and the difference is put back afterwards.
@@ -94,9 +94,9 @@ def integer_product_of_variables(
 ) -> Output | Declined:
     if root.dtype != INT32 or [source.shape for source in root.node.sources] != [x.shape, y.shape]:
         return Declined("it is not a plain int32 product")
-    if isinstance(zero := _zero_point(x, zero), Declined):
-        return zero
-    return _product_of_variables(x, zero, y, ops.constant(0, INT32) if y_zero is None else y_zero)
+    if isinstance(own := _zero_point(x, zero), Declined):
+        return own
+    return _product_of_variables(x, own, y, ops.constant(0, INT32) if y_zero is None else y_zero)
 
 
 _ACTIVATIONS = of(ops.Dequantize, _BYTES, anything("scale").where(_is_single), anything("zero").where(_is_single))

@@ -37,4 +37,6 @@ def roll_in_place(root: Output) -> Output | Declined:
         return reshape(halves if factors is None else halves * factors, root.shape)
     if -1 in signs or inner < SHORTEST_RUN:
         return Declined("it would gather single elements")
-    return take(x, constant(np.concatenate([cut.start + cut.step * np.arange(hint(cut.count)) for cut in cuts])), axis)
+    return take(
+        x, constant(np.concatenate([hint(cut.start) + cut.step * np.arange(hint(cut.count)) for cut in cuts])), axis
+    )

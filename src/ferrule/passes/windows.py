@@ -30,7 +30,7 @@ def _taps_in_reach(op: Windowed, axis: int, taps: int, size: Any, results: Any) 
 @rule(either(of(Pool, anything("x")), of(Conv, anything("x"), constant("weights"))))
 def trim_window(root: Output, x: Output, weights: Output | None = None) -> Output | Declined:
     op: Any = root.op
-    window = op.window if weights is None else weights.static_shape[2:]
+    window: Any = op.window if weights is None else weights.static_shape[2:]
     cuts = [_taps_in_reach(op, *axis) for axis in zip(range(x.rank), window, x.shape[2:], root.shape[2:], strict=False)]
     if not any(map(any, cuts)):
         return Declined("every tap may see the input")

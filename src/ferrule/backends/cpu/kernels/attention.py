@@ -145,7 +145,8 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
         ]
         sums = [builder.variable(builder.constant(0, FLOAT32, lanes)) for _ in range(tile.vectors)]
 
-        skipped, tiles, blocks = 0, key_split.count, emitter.size(ceil_divide(keys, most))
+        skipped: Any = 0
+        tiles, blocks = key_split.count, emitter.size(ceil_divide(keys, most))
         if kernel.ranges is not None:
             low, high = _key_range(kernel, emitter, position, number, panel, head, largest)
             skipped = key_split.tile_of(low)

@@ -6,7 +6,7 @@ which holds when the mask puts them far below each query's best key, scores are 
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
 
@@ -20,6 +20,7 @@ UNDERFLOW = 110.0
 
 
 @Script
+@no_type_check
 def _gap(mask: Any, item: Any, key: Any, first: Any, tops: Any, lanes: int) -> Any:
     """How far a key is below the best, for the query to which it is nearest. NaN if that cannot be said."""
     gap = np.float32(np.inf)

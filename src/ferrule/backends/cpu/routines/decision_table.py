@@ -69,8 +69,8 @@ def _with_searches(forest: Forest, dtype: DType, rows: Array, is_exact: Array, t
     members: dict[int, list[int]] = {node: [] for node in np.flatnonzero(forest.modes >= _EQUAL).tolist()}
     for node in np.flatnonzero(is_exact & (forest.modes >= _EQUAL) & (forest.modes != MEMBER)).tolist():
         members[node].append(rows[node, 1])
-    (_, keys), are_exact = _bounds(forest.members.imag, dtype)
-    for node, key in zip(forest.members.real[are_exact].astype(int).tolist(), keys[are_exact], strict=True):
+    (_, listed), are_exact = _bounds(forest.members.imag, dtype)
+    for node, key in zip(forest.members.real[are_exact].astype(int).tolist(), listed[are_exact], strict=True):
         members.get(node, []).append(key)
     table, children, same = rows.tolist(), forest.children.tolist(), _equal_subtrees(forest)
     modes, features, missing = forest.modes.tolist(), forest.features.tolist(), forest.missing_is_true.tolist()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
 
@@ -24,6 +24,7 @@ DIRECT_SPAN, DIRECT_SPREAD = 4096, 8
 
 
 @Script
+@no_type_check
 def true_first(mask: Any, places: Any) -> None:
     whole, count = len(mask) // 64 * 64, 0
     for _ in parallel(1, cost=1):
@@ -53,6 +54,7 @@ def last_not_above(keys: Any, start: Any, count: Any, key: Any) -> Any:
 
 
 @Script
+@no_type_check
 def search(x: Any, keys: Any, places: Any, *, span: int, must_find: bool) -> None:
     """With a `span`, `keys` has the least key and then a place for every integer from there on."""
     for (block,) in parallel(ceil_divide(len(x), BLOCK), cost=BLOCK * (3 if span else 40)):

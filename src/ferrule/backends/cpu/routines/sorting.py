@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
 
@@ -111,6 +111,7 @@ def sort(keys: Any, places: Any, count: Any) -> None:
 
 
 @Script
+@no_type_check
 def _pick_in_passes(x: Any, order: Any, row: Any, descending: bool, lanes: int) -> None:
     """With no branch on the data. A key and its place share 64 bits, so no two are equal."""
     width, half = x.shape[1], lanes // 2
@@ -132,6 +133,7 @@ def _pick_in_passes(x: Any, order: Any, row: Any, descending: bool, lanes: int) 
 
 
 @Script
+@no_type_check
 def top_k(x: Any, order: Any, *, descending: bool, lanes: int) -> None:
     """Candidates that beat the worst of the best so far are collected, and sorted whenever there are too many."""
     width, wanted = x.shape[1], order.shape[1]

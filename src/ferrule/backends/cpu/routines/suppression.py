@@ -9,7 +9,7 @@ list what was kept, in order
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
 
@@ -28,6 +28,7 @@ LANES = 16
 
 
 @Script
+@no_type_check
 def _candidates(scores: Any, image: Any, kind: Any, least: Any, keys: Any, places: Any) -> Any:
     """A NaN passes only if there is no threshold, and then comes last."""
     boxes, count = scores.shape[2], 0

@@ -70,7 +70,7 @@ def lower_attention(lowering: Lowering, node: Node) -> Formula | None:
     # Where the keys are not the queries' own tokens, an open count of queries is often 1.
     is_single = if_zero(count - 1, 1, 0) if count == 1 or count != key_view.shape[-2] else 0
     if is_single != 1:
-        ranges = mask_view and _key_ranges(lowering, mask_view, tile.width, 1 - is_single)
+        ranges = None if mask_view is None else _key_ranges(lowering, mask_view, tile.width, 1 - is_single)
         lowering.emit(BlockedAttention(*operands, tile, 1 - is_single, cap, ranges))
     if is_single != 0:
         lowering.emit(_grouped(DecodeAttention(*operands, is_single, cap)))

@@ -71,7 +71,9 @@ def emit_depthwise_window(kernel: DepthwiseWindow, emitter: CpuEmitter) -> None:
     clips = [not weights and x.extent is not None and n > 3 for x, n in zip(kernel.slides, line_shape, strict=True)]
     spans = [*(0,) * len(leading), (smaller(group, width) - 1) * last.stride]
     most = zip(kernel.slides, line_shape, clips, spans, strict=True)
-    lines = product(smaller(n, x.extent + span + 1) if clipped else n for x, n, clipped, span in most)
+    lines = product(
+        smaller(n, x.extent + span + 1) if clipped and x.extent is not None else n for x, n, clipped, span in most
+    )
     reach = (group - 1) * last.stride + (unrolled - 1) * last.dilation + 1 if unrolled > 1 else group
     spacing, pitch = (last.stride, 1) if unrolled > 1 else (1, last.stride)
     entries = ceil_divide(reach, 4) * 4

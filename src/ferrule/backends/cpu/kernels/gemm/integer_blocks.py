@@ -11,7 +11,7 @@ A row's block is followed by its scale and by that start, or by what the zero po
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, no_type_check
 
 import numpy as np
 
@@ -61,6 +61,7 @@ def _nearest(x: Value) -> Value:
 
 
 @Script
+@no_type_check
 def quantize_rows(x: Any, result: Any, *, lanes: int, factor: int) -> None:
     """A block that is not finite gets a scale that is not either."""
     blocks, block = result.shape[1], result.shape[2] - ROW_TRAILER
