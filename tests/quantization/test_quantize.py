@@ -149,6 +149,17 @@ def test_loud_channels_do_not_drown_the_rest(window, out):
     assert distance(on_ferrule(out, data[0]), on_peer(proto, data[0])) > 0.24
 
 
+def test_the_mean_error_is_taken_back(out):
+    """One loud sample makes the steps so coarse that the others' inputs round to zero, always downward."""
+    text = "g (float[n, 32] x) => (float[n, 8] y) { y = Gemm(x, w, b) }"
+    proto = model(text, w=np.abs(weights(32, 8)), b=floats(8))
+    data = [{"x": np.abs(feeds["x"]) / 10} for feeds in samples(8, 32, count=17)]
+    data[0]["x"][0, 0] = 255
+    quantize(proto, out, data=data[:-1])
+    lost = on_peer(proto, data[-1]) - floats(8)
+    assert abs((on_ferrule(out, data[-1]) - on_peer(proto, data[-1])).mean()) < lost.mean() / 4
+
+
 def test_a_bias_beside_vanishing_weights_survives(out):
     w = weights(16, 32)
     w[0], w[1] = 0, w[1] * 1e-12

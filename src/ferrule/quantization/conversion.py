@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
+from ferrule.ir import Array
 from ferrule.quantization.calibration import Range
 from ferrule.quantization.dynamic import DynamicLayers
 from ferrule.quantization.layers import Layer, layers_in, reason_for_float
@@ -21,12 +22,16 @@ _OPSETS = {"dynamic": 11, "static": 13, "weights": 21}
 
 
 def convert(
-    model: Model, settings: Settings, ranges: Mapping[str, Range], switches: dict[str, str] | None = None
+    model: Model,
+    settings: Settings,
+    ranges: Mapping[str, Range],
+    switches: dict[str, str] | None = None,
+    shifts: Mapping[str, Array] | None = None,
 ) -> tuple[Model, dict[str, str]]:
     """The quantised model, and the form that each quantised layer took, by its name.
 
     With `switches`, every such layer stays in float as well, and a boolean input chooses between the two. The input's
-    name is put there under the layer's.
+    name is put there under the layer's. `shifts` are added to the biases of static layers.
     """
     model = with_opset(model, _OPSETS[settings.mode])
     names, main = Names(model), model.proto.graph
@@ -42,7 +47,7 @@ def convert(
         calibrated = [layer for name, layer in layers.items() if forms[name] == "static"]
         static = StaticLayers(writer, graph, calibrated, ranges, in_bytes=switches is None)
         writers: dict[str, Callable[[Layer], str]] = {
-            "static": static.write,
+            "static": lambda layer: static.write(layer, (shifts or {}).get(layer.name)),
             "dynamic": DynamicLayers(writer).write,
             "weights": lambda layer: write_blocks(writer, layer),
             "table": lambda layer: write_table(writer, layer),

@@ -18,6 +18,7 @@ from ferrule.errors import FeedError, RunError, UnsupportedError
 from ferrule.formats.onnx.external import external_files
 from ferrule.quantization.calibration import calibrate
 from ferrule.quantization.conversion import convert
+from ferrule.quantization.correction import output_shifts
 from ferrule.quantization.layers import all_layers, negligible, reason_for_float
 from ferrule.quantization.measuring import Feeds, error_of, median_seconds, results_of
 from ferrule.quantization.model import Model, graphs_in
@@ -74,7 +75,10 @@ def quantize(
     expected = list(results_of(exact, checks)) if exact else []
 
     def attempt(spared: Iterable[str]) -> tuple[Model, dict[str, str], Program | None, float | None]:
-        result, forms = convert(original, replace(settings, exclude=settings.exclude.union(spared)), ranges)
+        narrowed = replace(settings, exclude=settings.exclude.union(spared))
+        result, forms = convert(original, narrowed, ranges)
+        if shifts := output_shifts(original, result, forms, samples, threads):
+            result, forms = convert(original, narrowed, ranges, shifts=shifts)
         program = result.compile(threads) if checks else None
         return result, forms, program, error_of(results_of(program, checks), expected) if program else None
 
@@ -82,7 +86,10 @@ def quantize(
     first_error = None
     alone: dict[str, float] = {}
     if max_error is not None and error is not None and error > max_error:
-        search = Sensitivity(original, settings, ranges, checks, expected, threads)
+        # No sample overflows the ranges that it helped to set, as new inputs may. So the search's are set by half.
+        is_split = mode == "static" and validation is None and len(samples) > 3
+        known = calibrate(original, samples[: len(samples) // 2], settings, threads) if is_split else ranges
+        search = Sensitivity(original, settings, known, checks, expected, threads)
         first_error, alone = error, dict(sorted(search.errors.items(), key=lambda item: -item[1]))
         order, count, step = search.worst_first, max(search.count_for(max_error), 1), 1
         # The search leaves shortcuts in float, so the real model may need a few layers more.

@@ -38,15 +38,17 @@ class StaticLayers:
         if node.name in self._joins:
             refill(node.input, [self._input(x)[0] if x in self._shortcuts else x for x in node.input])
 
-    def write(self, layer: Layer) -> str:
+    def write(self, layer: Layer, shift: Array | None) -> str:
         writer, found = self.writer, self.ranges[layer.x]
         x, step = self._input(layer.x)
         weights, means, bias = layer.weights, found.means, layer.bias
+        if shift is not None:
+            bias = shift if bias is None else bias + shift
         if found.factors is not None:
             weights, means = weights / found.factors, None if means is None else means * found.factors.ravel()
         least = 0 if bias is None else np.abs(bias) / step / _LARGEST_BIAS
         numbers, scales = round_rows(weights, writer.largest_weight, writer.settings.per_channel, least)
-        if means is not None and (bias is not None or layer.op_type != "MatMul"):
+        if means is not None and (layer.bias is not None or layer.op_type != "MatMul"):
             bias = _mean_error(layer, weights, numbers, scales, means) + (0 if bias is None else bias)
         numbers, scales, zeros = writer.weights(numbers, scales)
         if layer.op_type == "MatMul":
