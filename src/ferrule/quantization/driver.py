@@ -86,10 +86,7 @@ def quantize(
     first_error = None
     alone: dict[str, float] = {}
     if max_error is not None and error is not None and error > max_error:
-        # No sample overflows the ranges that it helped to set, as new inputs may. So the search's are set by half.
-        is_split = mode == "static" and validation is None and len(samples) > 3
-        known = calibrate(original, samples[: len(samples) // 2], settings, threads) if is_split else ranges
-        search = Sensitivity(original, settings, known, checks, expected, threads)
+        search = Sensitivity(original, settings, ranges, checks, expected, threads)
         first_error, alone = error, dict(sorted(search.errors.items(), key=lambda item: -item[1]))
         order, count, step = search.worst_first, max(search.count_for(max_error), 1), 1
         # The search leaves shortcuts in float, so the real model may need a few layers more.
