@@ -18,6 +18,7 @@ from ferrule.errors import FeedError, RunError, UnsupportedError
 from ferrule.formats.onnx.external import external_files
 from ferrule.quantization.calibration import calibrate
 from ferrule.quantization.conversion import convert
+from ferrule.quantization.correction import output_shifts
 from ferrule.quantization.layers import all_layers, negligible, reason_for_float
 from ferrule.quantization.measuring import Feeds, error_of, median_seconds, results_of
 from ferrule.quantization.model import Model, graphs_in
@@ -74,7 +75,10 @@ def quantize(
     expected = list(results_of(exact, checks)) if exact else []
 
     def attempt(spared: Iterable[str]) -> tuple[Model, dict[str, str], Program | None, float | None]:
-        result, forms = convert(original, replace(settings, exclude=settings.exclude.union(spared)), ranges)
+        narrowed = replace(settings, exclude=settings.exclude.union(spared))
+        result, forms = convert(original, narrowed, ranges)
+        if shifts := output_shifts(original, result, forms, samples, threads):
+            result, forms = convert(original, narrowed, ranges, shifts=shifts)
         program = result.compile(threads) if checks else None
         return result, forms, program, error_of(results_of(program, checks), expected) if program else None
 
