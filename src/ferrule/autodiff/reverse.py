@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ferrule import ops
 from ferrule.autodiff import control, recurrence
 from ferrule.autodiff.elementwise import STEPS
+from ferrule.autodiff.linear import SelfAdjoint
 from ferrule.autodiff.regions import require_repeatable, stand_for, stored_in_regions, with_stored_as_inputs
 from ferrule.autodiff.rules import RULES
 from ferrule.autodiff.values import Piece, filled_like, may_be_float, shaped_like, total
@@ -17,7 +18,7 @@ from ferrule.ir.node import ancestors, originating
 from ferrule.ir.types import BOOL, is_float
 from ferrule.ops.composite import Composite
 from ferrule.ops.derivatives import StopGradient
-from ferrule.ops.opaque import Deferred, If, Loop
+from ferrule.ops.opaque import Deferred, Host, If, Loop
 from ferrule.ops.recurrence import Recurrence
 
 
@@ -121,8 +122,11 @@ def _through(node: Node, given: Mapping[int, Output], wanted: Sequence[int]) -> 
 
 def _by_rule(node: Node, given: Mapping[int, Output], wanted: Sequence[int]) -> Sequence[Output | Piece]:
     op = node.op
-    if rule := RULES.get(type(op)):
+    learns_mask = isinstance(op, ops.Attention) and 3 in wanted
+    if (rule := RULES.get(type(op))) and not learns_mask:
         return [rule(op, index, given[0], node.output(), *node.sources) for index in wanted]
+    if isinstance(op, Host) and isinstance(op.function, SelfAdjoint):
+        return [op(given[0])]
     if isinstance(op, Recurrence):
         return recurrence.through_recurrence(pull_back, node, given, wanted)
     if isinstance(op, If):

@@ -18,10 +18,18 @@ from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.elementwise import RelaxedCast, at_least_float32
 from ferrule.ops.indexing import indices_along_axis
-from ferrule.ops.layers import LogSoftmax
+from ferrule.ops.layers import LogSoftmax, MaskedAttention
 from ferrule.ops.movement import positions, with_size
 from ferrule.ops.recurrence import recur
 from ferrule.ops.sparse import Propagate
+from ferrule.ops.training import (
+    AttentionGradient,
+    BatchNormalize,
+    CrossEntropy,
+    GeluGradient,
+    NormalizeGradient,
+    Variance,
+)
 from ferrule.ops.windows import Windowed
 
 # Movement
@@ -218,14 +226,33 @@ def _log_softmax(op: LogSoftmax, index: int, g: Output, y: Output, x: Output) ->
 
 
 def _normalize(op: ops.Normalize, index: int, g: Output, y: Output, x: Output) -> Output:
-    def mean(value: Output) -> Output:
-        return ops.reduce_mean(value, op.axes, keep=True)
+    return NormalizeGradient(op.axes, op.epsilon, op.centered)(g, x)
 
-    g, y, wide = map(at_least_float32, (g, y, x))
-    along = y * mean(g * y)
-    if op.centered:
-        g, wide = g - mean(g), wide - mean(wide)
-    return ops.cast((g - along) * (1 / ops.sqrt(mean(wide * wide) + op.epsilon)), x.dtype)
+
+def _attention(op: ops.Attention, index: int, g: Output, y: Output, *inputs: Output) -> Output:
+    """Not for the mask, whose gradient is as large as the scores, and comes from the decomposition."""
+    gradient = AttentionGradient(op.scale, isinstance(op, MaskedAttention), index)(g, *inputs)
+    return sum_to(gradient, inputs[index].shape)
+
+
+def _cross_entropy(op: CrossEntropy, index: int, g: Output, y: Output, logits: Output, labels: Output) -> Output:
+    shares = ops.softmax(at_least_float32(logits))
+    return ops.cast(ops.where(op.is_label(logits, labels), shares - 1, shares) * at_least_float32(g), logits.dtype)
+
+
+def _variance(op: Variance, index: int, g: Output, y: Output, x: Output, center: Output) -> Output:
+    if index:
+        return (center - ops.reduce_mean(x, op.axes, keep=True)) * g * 2
+    return BatchNormalize()(x, center, g * 2 / product(x.shape[axis] for axis in op.axes), ops.constant(0, x.dtype))
+
+
+def _batch_normalize(op: BatchNormalize, index: int, g: Output, y: Output, *inputs: Output) -> Output:
+    x, center, gain, _ = inputs
+    if index == 0:
+        return g * gain
+    if index == 1:  # Summed first, which shares the pass with the bias's gradient.
+        return sum_to(-sum_to(g, broadcast_shapes(center.shape, gain.shape)) * gain, center.shape)
+    return sum_to(g * (x - center) if index == 2 else g, inputs[index].shape)
 
 
 RULES: dict[type, Callable[..., Output | Piece]] = {
@@ -250,4 +277,9 @@ RULES: dict[type, Callable[..., Output | Piece]] = {
     ops.Softmax: _softmax,
     LogSoftmax: _log_softmax,
     ops.Normalize: _normalize,
+    ops.Gelu: lambda op, index, g, y, x: GeluGradient(op.approximate)(g, x),
+    **dict.fromkeys([ops.Attention, MaskedAttention], _attention),
+    CrossEntropy: _cross_entropy,
+    Variance: _variance,
+    BatchNormalize: _batch_normalize,
 }

@@ -20,6 +20,7 @@ from ferrule.nn.graphs import GraphBatch, GraphData, Graphs, Sequences
 from ferrule.nn.imported import Imported
 from ferrule.nn.initializers import Normal, VarianceScaling
 from ferrule.nn.layers import BatchNorm, Dense, Dropout, Embedding, LayerNorm
+from ferrule.nn.lora import LoRA
 from ferrule.nn.messages import Duvenaud, Kipf, MessagePassing, max_vertices, mean_vertices, sum_vertices
 from ferrule.nn.module import Module, Sequential
 from ferrule.nn.sequences import GRU, LSTM, RNN, Attention
@@ -45,6 +46,7 @@ __all__ = [
     "Imported",
     "Kipf",
     "LayerNorm",
+    "LoRA",
     "MaxPool",
     "MessagePassing",
     "Module",

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,14 +14,16 @@ from ferrule import ops
 from ferrule.autodiff.regions import inner_constants, stored_in_regions, with_stored_as_inputs
 from ferrule.errors import FeedError, GraphError
 from ferrule.formats.variables import TRAINABLE, stored_array
-from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType
+from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType, Undecided
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import originating
-from ferrule.ir.sizes import Symbol
+from ferrule.ir.sizes import Symbol, as_symbol, substitute
 from ferrule.nn.activations import plain
+from ferrule.nn.lora import Adapter, LoRA
 from ferrule.nn.module import Module, matching
 from ferrule.nn.variables import Variable, current_trace
 from ferrule.ops.checks import require
+from ferrule.ops.opaque import Deferred
 
 # A tensor with entries this large is an attention mask.
 MASK_SIZE = 1e4
@@ -87,8 +90,8 @@ def _lost_names(weight: Output) -> set[str]:
         for path in re.findall(r'"/([^"]+)/[^"/]+"', " ".join(reader.origins)):
             # A member of a Sequential repeats its parent's name, as in /layer1/layer1.0/conv1/Conv.
             layer = re.sub(r"(?<![^/])([^/]+)/(?=\1\.)", "", path).replace("/", ".")
-            names.add(f"{layer}.{'weight' if weight.rank > 1 else 'bias'}")
-        for node, _ in _readers(reader.output()) if weight.rank > 1 else ():
+            names.add(f"{layer}.{'weight' if _array(weight).ndim > 1 else 'bias'}")
+        for node, _ in _readers(reader.output()) if _array(weight).ndim > 1 else ():
             if getattr(node.op, "function", "") == "add":
                 terms = [name for source in node.sources for name in source.tensor.names]
                 names |= {name.removesuffix("bias") + "weight" for name in terms if name.endswith(".bias")}
@@ -99,7 +102,9 @@ def _chosen(patterns: list[str], stored: Mapping[str, Output], learnt: set[str])
     lost = {name: _lost_names(stored[name]) for name in stored if name in learnt and NUMBERED.fullmatch(name)}
     found = set(matching(patterns, dict.fromkeys([*(name for names in lost.values() for name in names), *stored])))
     chosen = [name for name in stored if name in patterns or (name in learnt and found & {name, *lost.get(name, ())})]
-    missed = [name for name, names in lost.items() if not names and name not in chosen and stored[name].rank > 1]
+    missed = [
+        name for name, names in lost.items() if not names and name not in chosen and _array(stored[name]).ndim > 1
+    ]
     if missed and not stored.keys() >= set(patterns):
         warnings.warn(
             f"the file does not say which layers {len(missed)} of its matrices belong to, such as {missed[:3]}, so "
@@ -107,6 +112,26 @@ def _chosen(patterns: list[str], stored: Mapping[str, Output], learnt: set[str])
             stacklevel=3,
         )
     return chosen
+
+
+def _array(weight: Output) -> Array:
+    return np.asarray(stored_array(weight))
+
+
+def _adapted(lora: LoRA, stored: Mapping[str, Output], learnt: set[str], trained: list[str]) -> list[str]:
+    if not isinstance(lora, LoRA):
+        raise GraphError(f"lora must be such as nn.LoRA('*.query.*', rank=8), not {lora!r}")
+    patterns = [lora.targets] if isinstance(lora.targets, str) else list(lora.targets)
+    names = [name for name in _chosen(patterns, stored, learnt) if _array(stored[name]).ndim > 1]
+    if not names:
+        raise GraphError(f"{patterns} names no matrix or filter for LoRA to adapt; `ferrule inspect` lists the weights")
+    if both := [name for name in names if name in trained]:
+        raise GraphError(f"{both[0]!r} is both trainable and a target of LoRA; choose one")
+    return names
+
+
+def _has_outputs_first(weight: Output) -> bool:
+    return any(isinstance(node.op, ops.Transpose | ops.Conv) for node, _ in _readers(weight))
 
 
 def _lift(graph: Graph, weights: Mapping[str, Output]) -> None:
@@ -129,17 +154,27 @@ class Imported(Module):
     """A graph from `ferrule.load`, called with its inputs in order or by name.
 
     `trainable` lists names or shell patterns of the weights to train. By default all train but running statistics
-    and settings. `outputs` names the values to return, intermediate ones too: one as it is, several in a dict.
+    and settings, or with `lora` only its adapters. `outputs` names the values to return, intermediate ones too: one as
+    it is, several in a dict.
     """
 
     _makes_variables = False
 
     def __init__(
-        self, graph: Graph, trainable: str | Iterable[str] | None = None, *, outputs: str | Iterable[str] | None = None
+        self,
+        graph: Graph,
+        trainable: str | Iterable[str] | None = None,
+        *,
+        lora: LoRA | None = None,
+        outputs: str | Iterable[str] | None = None,
     ) -> None:
         if not isinstance(graph, Graph):
             raise GraphError(f"Imported takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
         self._graph = graph = graph.copy()
+        if "onnx" in graph.metadata:
+            from ferrule.formats.onnx.hoisting import hoist_weights
+
+            hoist_weights(graph)
         values = graph.values()
         self._outputs = graph.output_names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         for name in self._outputs:
@@ -153,9 +188,11 @@ class Imported(Module):
         }
         learnt = _learnt(graph, stored)
         if trainable is None:
-            names = [name for name in stored if name in learnt]
+            names = [name for name in stored if name in learnt and lora is None]
         else:
             names = _chosen([trainable] if isinstance(trainable, str) else list(trainable), stored, learnt)
+        adapted = [] if lora is None else _adapted(lora, stored, learnt, names)
+        names += adapted
         for name in names:
             if not stored[name].consumers:
                 raise GraphError(f"no node reads {name!r}, so it cannot train; leave it out")
@@ -166,45 +203,62 @@ class Imported(Module):
         self._weights = {
             name: Variable(np.asarray(stored_array(value), np.float32), name=name)
             for name, value in weights.items()
-            if name in by_name  # A weight that has one name outside a loop and another inside trains under the outer.
+            # A weight that has one name outside a loop and another inside trains under the outer.
+            if name in by_name and name not in adapted
+        }
+        self._adapters = {
+            name: Adapter(name, _array(value).shape, _has_outputs_first(value), lora)
+            for name, value in weights.items()
+            if lora is not None and name in by_name and name in adapted
         }
 
     def _children(self) -> Iterable[tuple[Any, Any]]:
-        return self._weights.items()
+        return [*self._weights.items(), *self._adapters.items()]
+
+    def _data_inputs(self) -> tuple[list[str], list[str]]:
+        """Those that must be given, and those that may be given in order. Old SameDiff files store a value for all."""
+        inputs = self._graph.inputs
+        needed = [name for name, value in inputs.items() if stored_array(value) is None]
+        return needed, needed or [name for name in inputs if name not in self._weights and name not in self._adapters]
 
     def __call__(self, *inputs: Any, **named: Any) -> Any:
         graph = self._graph
-        needed = [name for name, value in graph.inputs.items() if stored_array(value) is None]
-        given = dict(zip(needed, inputs, strict=False)) | named
+        needed, ordered = self._data_inputs()
+        given = dict(zip(ordered, inputs, strict=False)) | named
         if len(given) != len(inputs) + len(named) or not set(needed) <= given.keys() <= graph.inputs.keys():
             raise FeedError(f"the model takes the inputs {needed}, but got {len(inputs)} in order and {list(named)}")
         sizes: dict[Symbol, Size] = {}
         values = {graph.inputs[name]: _fitted(name, graph.inputs[name], x, sizes) for name, x in given.items()}
         by_name = graph.values()
         for name, variable in self._weights.items():
-            values.setdefault(by_name[name], ops.cast(variable(), by_name[name].dtype))
-        _rebuild(graph, values, sizes)
+            if by_name[name] not in values:
+                values[by_name[name]] = ops.cast(variable(), by_name[name].dtype)
+        adapters = {by_name[name]: adapter for name, adapter in self._adapters.items()}
+        for weight, adapter in adapters.items():
+            values[weight] = ops.constant(_array(weight)) + ops.cast(adapter.change(), weight.dtype)
+        _rebuild(graph, values, sizes, adapters)
         results = {name: values[by_name[name]] for name in self._outputs}
         return results if len(results) > 1 else next(iter(results.values()))
 
-    def graph(self, example: Any = None) -> Graph:
-        """The loaded graph with the present weights. Its inputs, outputs, weight names and metadata are as before."""
+    def graph(self, example: Any = None, *, dynamic: bool | None = None) -> Graph:
+        """The loaded graph with the present weights, adapters merged. Its inputs, outputs and names are as before."""
         graph = self._graph.copy()
         by_name = graph.values()
-        trained = {by_name[name] for name in self._weights}
+        arrays = {name: variable.value for name, variable in self._weights.items()}
+        arrays |= {name: adapter.merged(_array(by_name[name])) for name, adapter in self._adapters.items()}
+        trained = {by_name[name] for name in arrays}
         for value in by_name.values() if "onnx" in graph.metadata else ():
             if value not in trained and _is_filled(value) and value.dtype.kind == "f" and _is_learnt(value):
                 value.tensor.names = []  # Exported under a name, it would pass for a weight the next time.
-        for name, variable in self._weights.items():
-            node, array = by_name[name].node, variable.value.astype(by_name[name].dtype, copy=False)
+        for name, array in arrays.items():
+            node, array = by_name[name].node, array.astype(by_name[name].dtype, copy=False)
             old = node.op
             node.op = Parameter(old.label, old.type, array) if isinstance(old, Parameter) else ops.Constant(array)
         return graph
 
     def feeds(self, batch: Any) -> dict[str, Array]:
-        needed = [name for name, value in self._graph.inputs.items() if stored_array(value) is None]
         parts = batch if isinstance(batch, tuple) else (batch,)
-        given = batch if isinstance(batch, Mapping) else dict(zip(needed, parts, strict=False))
+        given = batch if isinstance(batch, Mapping) else dict(zip(self._data_inputs()[1], parts, strict=False))
         return {name: np.asarray(part, self._graph.inputs[name].type.dtype) for name, part in given.items()}
 
 
@@ -215,25 +269,61 @@ def _fitted(name: str, declared: Output, x: Any, sizes: dict[Symbol, Size]) -> O
         require(fits, f"the model's input {name!r} is {declared.type}, but the data is {x.type}")
         if declared.rank and isinstance(declared.shape[0], int) and not isinstance(x.shape[0], int):
             current_trace().fixed_batch = declared.shape[0]
-        pairs = zip(declared.shape, x.shape, strict=True)
-        x = ops.reshape(x, [wanted if isinstance(wanted, int) else size for wanted, size in pairs])
+        pairs = list(zip(declared.shape, x.shape, strict=True))
+        for wanted, size in pairs[1:]:
+            if isinstance(wanted, int):
+                current_trace().settle(size)
+        # Sizes that the file says are equal are written alike.
+        shape = [wanted if isinstance(wanted, int) else _shared(wanted, size, sizes) for wanted, size in pairs]
+        x = ops.reshape(x, shape)
         bind_symbols(declared.type, x.type, sizes)
     dtype = declared.type.dtype or x.dtype
     require(dtype.kind not in "iub" or x.dtype.kind != "f", f"the model's input {name!r} takes {dtype}, not floats")
     return ops.cast(x, dtype)
 
 
-def _rebuild(graph: Graph, values: dict[Output, Output], sizes: dict[Symbol, Size]) -> None:
+def _shared(declared: Size, size: Size, sizes: Mapping[Symbol, Size]) -> Size:
+    key, examples = as_symbol(declared), current_trace().examples
+    earlier = size if key is None else sizes.get(key, size)
+    return earlier if substitute(earlier, examples) == substitute(size, examples) else size
+
+
+def _low_rank_product(node: Node, sources: list[Output], adapters: Mapping[Output, Adapter]) -> Output | None:
+    """A product with an adapted matrix, as one with the stored matrix and two thin ones."""
+    if not isinstance(node.op, ops.MatMul):
+        return None
+    is_turned = node.sources[1].op == ops.Transpose((1, 0))
+    weight = node.sources[1].node.sources[0] if is_turned else node.sources[1]
+    if weight not in adapters or weight.rank != 2:
+        return None
+    matrix = ops.constant(_array(weight))
+    return sources[0] @ (ops.transpose(matrix) if is_turned else matrix) + adapters[weight].product(
+        sources[0], is_turned
+    )
+
+
+def _applied(op: Op, sources: list[Output]) -> Sequence[Output]:
+    """What waited for a rank or a size may have it now."""
+    if isinstance(op, Deferred):
+        with suppress(Undecided):
+            return op.expand(*sources)
+    return Node(op, sources).outputs
+
+
+def _rebuild(
+    graph: Graph, values: dict[Output, Output], sizes: dict[Symbol, Size], adapters: Mapping[Output, Adapter]
+) -> None:
     """Add to `values` a copy of each node that has none, built on the copies of its sources."""
     for node in graph.nodes():
         if isinstance(node.op, Result) or all(output in values for output in node.outputs):
             continue
-        op = node.op.with_sizes(sizes)
+        op, sources = node.op.with_sizes(sizes), [values[source] for source in node.sources]
         if isinstance(op, Parameter) and op.default is not None:
             op = ops.Constant(op.default)
         with originating(node.origins):
-            copy = Node(op, [values[source] for source in node.sources])
-        for old, new in zip(node.outputs, copy.outputs, strict=True):
+            product = _low_rank_product(node, sources, adapters)
+            copies = _applied(op, sources) if product is None else [product]
+        for old, new in zip(node.outputs, copies, strict=True):
             values[old] = new
             if op.opaque:
                 bind_symbols(old.type, new.type, sizes)

@@ -6,7 +6,9 @@ from typing import Any
 
 from ferrule import ops
 from ferrule.errors import ShapeError
-from ferrule.ir import Output
+from ferrule.ir import Output, Size
+from ferrule.ir.node import originating
+from ferrule.ir.sizes import product
 from ferrule.nn.activations import Activation, activated, default_initializer
 from ferrule.nn.graphs import Graphs, Sequences, map_rows, rows_of, with_rows
 from ferrule.nn.initializers import InitializerLike, Normal
@@ -16,6 +18,10 @@ from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32
 from ferrule.ops.movement import along_axis
 from ferrule.ops.random import uniform
+from ferrule.ops.training import BatchNormalize, Variance
+
+# How errors tell an index that `checked_take` has moved.
+FROM_ZERO = "which count from 0"
 
 
 def positive(value: Any, what: str) -> int:
@@ -28,11 +34,12 @@ def checked_rate(rate: float) -> float:
     return rate
 
 
-def checked_indices(indices: Output, count: Any) -> Output:
-    """Negative ones are moved out of range, so that a gather reports them and does not count them from the end."""
+def checked_take(table: Output, indices: Output, what: str) -> Output:
+    """Negative indices are moved out of range, so that the gather reports them and does not count from the end."""
     require(indices.dtype.kind in "iu", f"class and row numbers must be integers, not {indices.type}; cast them")
-    indices = ops.cast(indices, "int64")
-    return ops.where(ops.less(indices, 0), indices - count, indices)
+    with originating([f"{what}, {FROM_ZERO}"]):
+        indices = ops.cast(indices, "int64")
+        return ops.take(table, ops.where(ops.less(indices, 0), indices - table.shape[0], indices))
 
 
 class Weighted(Module):
@@ -68,15 +75,21 @@ class Dense(Weighted):
 
 
 class Embedding(Module):
-    """A row of `width` numbers for each of the integers below `count`."""
+    """A row of `width` numbers for each of the integers below `count`. If `sparse`, steps touch only the rows used."""
 
-    def __init__(self, count: int, width: int, *, initializer: InitializerLike | None = None) -> None:
+    weight: Variable
+
+    def __init__(
+        self, count: int, width: int, *, initializer: InitializerLike | None = None, sparse: bool = False
+    ) -> None:
+        self.sparse = sparse
         self.shape = (positive(count, "the count of Embedding"), positive(width, "the width of Embedding"))
         self.initializer = Normal() if initializer is None else initializer
 
     def __call__(self, x: Any) -> Any:
         table = self.variable("weight", self.shape, self.initializer)
-        rows = ops.take(table, checked_indices(rows_of(x), self.shape[0]))
+        self.weight.sparse |= self.sparse
+        rows = checked_take(table, rows_of(x), "the row numbers of an Embedding")
         # A vertex keeps one row, so those of its several categories add up.
         return with_rows(x, ops.reduce_sum(rows, 1) if isinstance(x, Graphs) else rows)
 
@@ -112,16 +125,25 @@ class BatchNorm(Module):
         scale, bias = self.variable("scale", shape, "ones"), self.variable("bias", shape, "zeros")
         mean = self.variable("mean", shape, "zeros", trainable=False)
         variance = self.variable("variance", shape, "ones", trainable=False)
-        if is_training() and not getattr(self, "_frozen", False):
-            mean = ops.reduce_mean(rows, axes)
-            centered = rows - along_axis(mean, 1, rows.rank)
-            variance, updates = ops.reduce_mean(centered * centered, axes), current_trace().updates
-            for running, seen in ((self.mean, mean), (self.variance, variance)):
-                updates[running] = updates.get(running, running()) * self.momentum + seen * (1 - self.momentum)
-        else:
-            centered = rows - along_axis(mean, 1, rows.rank)
-        gain = scale / ops.sqrt(variance + self.epsilon)
-        return with_rows(x, centered * along_axis(gain, 1, rows.rank) + along_axis(bias, 1, rows.rank))
+        scale, bias = (along_axis(value, 1, rows.rank) for value in (scale, bias))
+        if not is_training() or getattr(self, "_frozen", False):
+            mean, variance = (along_axis(value, 1, rows.rank) for value in (mean, variance))
+            return with_rows(x, (rows - mean) * (scale / ops.sqrt(variance + self.epsilon)) + bias)
+        count, updates = product(rows.shape[axis] for axis in axes), current_trace().updates
+        mean = _over_ranks(ops.reduce_mean(rows, axes, keep=True), count)
+        variance = _over_ranks(Variance(tuple(axes))(rows, mean), count)
+        for running, seen in ((self.mean, mean), (self.variance, variance)):
+            seen = ops.reshape(seen, running.shape)
+            updates[running] = updates.get(running, running()) * self.momentum + seen * (1 - self.momentum)
+        return with_rows(x, BatchNormalize()(rows, mean, scale / ops.sqrt(variance + self.epsilon), bias))
+
+
+def _over_ranks(mean: Output, count: Size) -> Output:
+    """From this rank's mean of `count` numbers, that of all ranks' numbers."""
+    if (total := current_trace().total) is None:
+        return mean
+    sums = total(ops.concat([ops.reshape(mean, [-1]), ops.full([1], 1, mean.dtype)]) * count)
+    return ops.reshape(sums[:-1] / sums[-1], mean.shape)
 
 
 class Dropout(Module):

@@ -5,22 +5,25 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
+from itertools import zip_longest
 from typing import Any, Self
 
-from ferrule.errors import GraphError, ModelError, ShapeError
+from ferrule.errors import FeedError, GraphError, ModelError, ShapeError
 from ferrule.formats.variables import TRAINABLE
 from ferrule.ir import Array, Graph, Output, Size
-from ferrule.nn.graphs import Graphs, Sequences, rows_of
+from ferrule.nn.calls import Call, first_call, named_outputs
 from ferrule.nn.initializers import InitializerLike, first_value
 from ferrule.nn.ports import Feeds, Signature
-from ferrule.nn.samples import leaves, normalized
-from ferrule.nn.variables import Trace, Variable, current_trace, tracing
+from ferrule.nn.samples import normalized
+from ferrule.nn.variables import Trace, Variable, current_trace
 
 
 class Module:
     """Holds layers and variables as attributes, also inside lists, tuples and dicts. Subclasses write `__call__`."""
 
     _signature: Signature | None = None
+    # The columns and categories of each table that it was trained on.
+    _columns: Mapping[str, list[str]] = {}
     # A checkpoint's values for the variables that this layer has yet to make.
     _restored: dict[str, Array] | None = None
     _makes_variables = True
@@ -41,7 +44,7 @@ class Module:
 
         `fans` counts the inputs and the outputs of one unit. By default they are the last two sizes.
         """
-        sizes: Any = tuple(shape)
+        sizes: Any = tuple(map(current_trace().settle, shape))
         label, shown = f"{type(self).__name__}.{name}", f"[{', '.join(map(str, sizes))}]"
         if not all(hasattr(size, "__index__") and size >= 0 for size in sizes):
             raise ShapeError(f"{label} would have the shape {shown}; a weight needs fixed sizes from 0 up")
@@ -52,7 +55,7 @@ class Module:
                 array = first_value(initializer, sizes, counts, current_trace().generator(label))
             held = Variable(array, trainable and not getattr(self, "_frozen", False), label)
             setattr(self, name, held)
-        if held._value.shape != sizes:
+        if held.shape != sizes:
             raise ShapeError(f"{held!r} was made for other inputs than these, which need {shown}; use another layer")
         return held()
 
@@ -79,15 +82,39 @@ class Module:
                 item._frozen = True
         return self
 
-    def graph(self, example: Any = None) -> Graph:
-        """The model for inference, with its present weights, and inputs like `example` or like its training data."""
+    def graph(self, example: Any = None, *, dynamic: bool | None = None) -> Graph:
+        """The model for inference, with its present weights, and inputs like `example` or like its training data.
+
+        If `dynamic`, every size that the weights allow is open. By default that is so if sizes varied in training.
+        """
         if example is not None:
-            self._signature = Signature(self, normalized(example, "the example")[0])
-        with tracing(Trace(seed=0)) as trace:
-            inputs, results = self._known_signature().call(self)
-        for variable, name in names_of(self, trace.values).items():
-            trace.values[variable].named(name).rt_info[TRAINABLE] = variable.trainable
-        return Graph(inputs, named_outputs(results), type(self).__name__)
+            self.remember(Signature(self, normalized(example, "the example")[0]))
+        signature = self._known_signature()
+        if dynamic is None:
+            dynamic = example is None and signature.has_varied
+        call = first_call(lambda signature, trace: Call(self, signature, trace), signature, Trace(seed=0), dynamic)
+        self._signature = call.signature
+        for variable, name in names_of(self, call.trace.values).items():
+            call.trace.values[variable].named(name).rt_info[TRAINABLE] = variable.trainable
+        return Graph(call.inputs, named_outputs(call.results), type(self).__name__)
+
+    def remember(self, signature: Signature) -> None:
+        """Take note of the form of the data, for `graph` and `feeds`."""
+        if (earlier := self._signature) is not None and earlier.structure == signature.structure:
+            signature.has_varied |= earlier.has_varied or earlier.shapes != signature.shapes
+        self._signature = signature
+
+    def check_columns(self, columns: Mapping[str, list[str]], trains: bool) -> None:
+        """Tables must keep their columns and categories, in order, or the weights would meet other features."""
+        for path, names in columns.items():
+            for old, new in zip_longest(self._columns.get(path, names), names):
+                if old != new:
+                    raise FeedError(
+                        f"{path} has {new!r} where the model was trained on {old!r}; give the same columns in the "
+                        "same order, and categories of one pandas.CategoricalDtype"
+                    )
+        if trains:
+            self._columns = {**self._columns, **columns}
 
     def feeds(self, batch: Any) -> dict[str, Array]:
         """A batch as the arrays that `graph()`, or a file saved from it, takes."""
@@ -135,7 +162,7 @@ def restore_variables(model: Any, arrays: Mapping[str, Array]) -> set[str]:
     items = dict(_walk(model, "", set())) if isinstance(model, Module) else {}
     made = {path: item for path, item in items.items() if isinstance(item, Variable) and path in arrays}
     for path, variable in made.items():
-        _require_shape(path, arrays[path], variable._value.shape)
+        _require_shape(path, arrays[path], variable.shape)
     for path, variable in made.items():
         variable.value = arrays[path]
     waiting: dict[str, dict[str, Array]] = {
@@ -169,13 +196,6 @@ def matching(patterns: Iterable[str], names: Collection[str]) -> list[str]:
             raise GraphError(f"no weight's name matches {pattern!r}; among them are {listed}")
         chosen |= found
     return [name for name in names if name in chosen]
-
-
-def named_outputs(results: Any) -> dict[str, Output]:
-    parts = dict(leaves(results, "" if isinstance(results, Mapping) else "output"))
-    if not parts or not all(isinstance(part, Output | Graphs | Sequences) for part in parts.values()):
-        raise GraphError(f"a model must return a graph value, or a tuple or dict of them, not {results!r}")
-    return {name.removeprefix("."): rows_of(part) for name, part in parts.items()}
 
 
 class Sequential(Module):

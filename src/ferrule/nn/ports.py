@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ferrule import ops
 from ferrule.errors import FeedError
-from ferrule.ir import Array, DType, Output, parameter
+from ferrule.ir import Array, DType, Output, Size, parameter
+from ferrule.ir.sizes import Symbol, as_symbol, from_atom, symbol
 from ferrule.ir.types import FLOAT32
 from ferrule.nn.graphs import GraphBatch, Graphs, Sequences
-from ferrule.nn.samples import is_graph_list, join, leaves, map_tree
+from ferrule.nn.samples import is_graph_list, is_uniform, join, leaves, map_tree, stacked
 
 Feeds = dict[str, Array]
 BATCH = "batch"
@@ -26,7 +28,7 @@ def _fed_type(array: Array) -> DType:
 class Port:
     """`declared` has an element type and a shape for each input, with a name for a size that is open."""
 
-    def __init__(self, name: str, declared: dict[str, tuple[DType, tuple[int | str, ...]]]) -> None:
+    def __init__(self, name: str, declared: dict[str, tuple[DType, tuple[Size | str, ...]]]) -> None:
         self.name, self.declared = name, declared
 
     def inputs(self) -> list[Output]:
@@ -44,15 +46,23 @@ class Port:
 
 
 class ArrayPort(Port):
-    def __init__(self, name: str, example: Array) -> None:
-        super().__init__(name, {name: (_fed_type(example), (BATCH, *example.shape[1:]))})
+    """`sizes` stands in for the example's sizes after the batch's. A list of arrays of one shape is stacked."""
+
+    def __init__(self, name: str, example: Any, sizes: Sequence[Size] | None = None) -> None:
+        example = stacked(example, name)
+        self.shape, self.has_varied = example.shape[1:], False
+        super().__init__(name, {name: (_fed_type(example), (BATCH, *(self.shape if sizes is None else sizes)))})
 
     def value(self, inputs: list[Output]) -> Output:
         return inputs[0]
 
     def feed(self, leaf: Any, feeds: Feeds, padded: bool) -> None:
         if not isinstance(leaf, np.ndarray):
-            raise self.refuse(leaf, "an array")
+            if not isinstance(leaf, list) or is_graph_list(leaf):
+                raise self.refuse(leaf, "an array")
+            leaf = stacked(leaf, self.name)
+        if leaf.shape[1:] != self.shape:
+            self.has_varied = True
         feeds[self.name] = leaf if leaf.dtype is FLOAT32 or leaf.dtype.kind != "f" else leaf.astype(FLOAT32)
 
 
@@ -74,7 +84,7 @@ def _extended(array: Array, length: int, fill: int) -> Array:
 class GraphPort(Port):
     def __init__(self, name: str, example: GraphBatch) -> None:
         vertices, edges, index = f"{name}.vertex_count", f"{name}.edge_count", np.dtype(np.int64)
-        declared: dict[str, tuple[DType, tuple[int | str, ...]]] = {
+        declared: dict[str, tuple[DType, tuple[Size | str, ...]]] = {
             f"{name}.vertices": (_fed_type(example.vertices), (vertices, example.vertices.shape[1])),
             f"{name}.sources": (index, (edges,)),
             f"{name}.targets": (index, (edges,)),
@@ -119,7 +129,7 @@ class SequencePort(Port):
         self.dtype, self.rest = _fed_type(example[0]), example[0].shape[1:]
         super().__init__(name, self.declare(name))
 
-    def declare(self, name: str) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
+    def declare(self, name: str) -> dict[str, tuple[DType, tuple[Size | str, ...]]]:
         return {
             f"{name}.values": (self.dtype, (BATCH, f"{name}.longest", *self.rest)),
             f"{name}.lengths": (np.dtype(np.int64), (BATCH,)),
@@ -151,12 +161,10 @@ class SequencePort(Port):
         feeds.update(zip(self.declared, (values, lengths), strict=True))
 
 
-def port_for(name: str, example: Any) -> Port:
-    if is_graph_list(example):
-        example = join(example[:1], name)
-    if isinstance(example, GraphBatch):
-        return GraphPort(name, example)
-    return SequencePort(name, example) if isinstance(example, list) else ArrayPort(name, example)
+def _size_symbol(name: str, axis: int) -> Symbol:
+    found = as_symbol(symbol(f"{name}.size_{axis}"))
+    assert found is not None
+    return found
 
 
 def _argument_names(model: Callable[..., Any], count: int) -> list[str]:
@@ -168,6 +176,15 @@ def _argument_names(model: Callable[..., Any], count: int) -> list[str]:
     return names + [f"input_{index}" if count > 1 else "input" for index in range(len(names), count)]
 
 
+def _form(path: str, leaf: Any) -> Any:
+    """As little of a batch as shows its types and sizes, since a model keeps its signature."""
+    if is_graph_list(leaf):
+        leaf = join(leaf[:1], path)
+    if isinstance(leaf, GraphBatch):
+        return GraphBatch(*(array[:0].copy() for array in vars(leaf).values()))
+    return [np.zeros_like(leaf[0])] if isinstance(leaf, list) else np.zeros((0, *leaf.shape[1:]), leaf.dtype)
+
+
 class Signature:
     """The ports for a model's arguments. A tuple of data is its positional arguments, and a dict its keywords."""
 
@@ -176,8 +193,52 @@ class Signature:
         if not self.keywords:
             example = example if isinstance(example, tuple) else (example,)
             example = dict(zip(_argument_names(model, len(example)), example, strict=True))
-        self.tree = {name: map_tree(port_for, part, name) for name, part in example.items()}
+        # Lists of arrays that have one shape may be sequences, or the rows of an array.
+        self.stackable = {path for name, part in example.items() for path, x in leaves(part, name) if is_uniform(x)}
+        self._example = {name: map_tree(_form, part, name) for name, part in example.items()}
+        self._varied = False
+        self._declare((), False)
+
+    def _declare(self, opened: Collection[Symbol], stacks: bool) -> None:
+        def port_for(name: str, example: Any) -> Port:
+            if isinstance(example, GraphBatch):
+                return GraphPort(name, example)
+            if isinstance(example, list) and not (stacks and name in self.stackable):
+                return SequencePort(name, example)
+            sizes = [(_size_symbol(name, n), size) for n, size in enumerate(stacked(example, name).shape[1:], 1)]
+            # An axis of 1 is there to be broadcast.
+            self.sizes |= {key: size for key, size in sizes if size > 1}
+            return ArrayPort(name, example, [from_atom(key) if key in opened else size for key, size in sizes])
+
+        # The example's value of each size that might be left open.
+        self.sizes: dict[Symbol, int] = {}
+        self.opened, self.stacks = opened, stacks
+        self.tree = {name: map_tree(port_for, part, name) for name, part in self._example.items()}
         self.ports: list[Port] = [port for _, port in leaves(self.tree)]
+
+    def variant(self, opened: Collection[Symbol], stacks: bool) -> Signature:
+        """With these of `sizes` open, and with the `stackable` lists as arrays if `stacks`."""
+        other = copy.copy(self)
+        other.has_varied = self.has_varied
+        other._declare(frozenset(opened), stacks)
+        return other
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [port.shape for port in self.ports if isinstance(port, ArrayPort)]
+
+    @property
+    def structure(self) -> list[Any]:
+        return [[port.name for port in self.ports], list(map(len, self.shapes))]
+
+    @property
+    def has_varied(self) -> bool:
+        """Whether arrays of other sizes than the example's have been met."""
+        return self._varied or any(port.has_varied for port in self.ports if isinstance(port, ArrayPort))
+
+    @has_varied.setter
+    def has_varied(self, value: bool) -> None:
+        self._varied = value
 
     def call(self, model: Callable[..., Any]) -> tuple[list[Output], Any]:
         """New inputs, and what the model makes of them."""

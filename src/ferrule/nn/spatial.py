@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.ir import Array, Output
-from ferrule.ir.sizes import ceil_divide, fixed, product
+from ferrule.ir.sizes import ceil_divide, fixed, larger, product
 from ferrule.nn.activations import Activation, activated, plain
 from ferrule.nn.initializers import InitializerLike, Normal
 from ferrule.nn.layers import Weighted, checked_rate, positive
@@ -43,7 +43,7 @@ def _borders(padding: Any, x: Output, reach: Sequence[int], strides: Sequence[in
         require(all(len(pair) == 2 and min(pair) >= 0 for pair in pairs), f"the padding {padding} is not from 0 up")
     elif padding == "same":
         steps = zip(x.shape[2:], reach, strides, strict=True)
-        totals = [max(fixed((ceil_divide(n, stride) - 1) * stride + size - n), 0) for n, size, stride in steps]
+        totals = [larger((ceil_divide(n, stride) - 1) * stride + size - n, 0) for n, size, stride in steps]
         pairs = [(total // 2, total - total // 2) for total in totals]
     else:
         require(padding in ("valid", "full"), f"there is no padding {padding!r}; choose valid, same, full or numbers")
@@ -186,7 +186,7 @@ class Spectral(Weighted):
 
     def __call__(self, x: Output) -> Output:
         x = _spatial(x, self)
-        channels, modes = fixed(x.shape[1]), _counts(self.modes, x)
+        channels, modes = fixed(current_trace().settle(x.shape[1])), _counts(self.modes, x)
         spectrum: tuple[Output, Any] = (x, None)
         inverses = []
         for axis in reversed(range(2, x.rank)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -13,7 +13,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ferrule.errors import ShapeError
-from ferrule.ir import Array, Output, Parameter, parameter
+from ferrule.ir import Array, Output, Parameter, Size, parameter
+from ferrule.ir.sizes import Expression, Symbol, substitute, symbols_in
 from ferrule.ir.types import type_of
 from ferrule.ops.sources import Constant
 
@@ -23,24 +24,29 @@ Initializer = Callable[[tuple[int, ...], int, int, np.random.Generator], Array]
 class Keeper(Protocol):
     """A training step, whose program holds newer values than its variables do."""
 
-    def _hand_back(self) -> None: ...
+    def hand_back(self) -> None: ...
 
-    def _release(self) -> None: ...
+    def release(self) -> None: ...
 
 
 class Variable:
-    """An array that training may change. Call it inside a model for its graph value."""
+    """An array that training may change. Call it inside a model for its graph value.
+
+    If it is `sparse`, a step leaves alone each row whose gradient is zero, and that row's optimizer state.
+    """
+
+    sparse = False
 
     def __init__(self, value: ArrayLike, trainable: bool = True, name: str = "variable") -> None:
         self.trainable, self.name = trainable, name
         self._value = read_only(np.array(value, np.float32, order="C"))
-        self._keeper: Keeper | None = None
+        self.keeper: Keeper | None = None
 
     @property
     def value(self) -> Array:
         """Read-only, since a compiled step would miss an edit. Assign a whole array instead."""
-        if self._keeper is not None:
-            self._keeper._hand_back()
+        if self.keeper is not None:
+            self.keeper.hand_back()
         return self._value
 
     @value.setter
@@ -48,15 +54,23 @@ class Variable:
         array = np.array(value, self._value.dtype, order="C")
         if array.shape != self._value.shape:
             raise ShapeError(f"{self!r} cannot take a value of the shape {list(array.shape)}; reshape or transpose it")
-        if self._keeper is not None:
-            self._keeper._release()
+        if self.keeper is not None:
+            self.keeper.release()
+        self._value = read_only(array)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._value.shape
+
+    def receive(self, array: Array) -> None:
+        """For its keeper: take the newest value, which nobody else holds."""
         self._value = read_only(array)
 
     def __call__(self) -> Output:
         return current_trace().read(self)
 
     def __getstate__(self) -> dict[str, object]:
-        return vars(self) | {"_value": self.value, "_keeper": None}
+        return vars(self) | {"_value": self.value, "keeper": None}
 
     def __repr__(self) -> str:
         return f"<Variable {self.name}: {type_of(self._value)}>"
@@ -73,8 +87,8 @@ class Trace:
 
     training: bool = False
     seed: int | None = None
-    # The input that stands for each variable, given its name. Without it variables become constants.
-    label: Callable[[Variable], str] | None = None
+    # Whether variables become inputs, and not constants.
+    as_inputs: bool = False
     values: dict[Variable, Output] = field(default_factory=dict)
     # New values that do not come from a gradient: running statistics.
     updates: dict[Variable, Output] = field(default_factory=dict)
@@ -83,11 +97,25 @@ class Trace:
     fixed_batch: int | None = None
     key: Output = field(default_factory=lambda: parameter("step.key", np.uint64, ()))
     keys_drawn: int = 0
+    # Under MPI: the sum of a value over all ranks, to which a rank without samples adds nothing.
+    total: Callable[[Output], Output] | None = None
+    # The first batch's value of each size that is tried as open, and those of them that must not vary.
+    examples: Mapping[Symbol, int] = field(default_factory=dict)
+    settled: set[Symbol] = field(default_factory=set)
+
+    def again(self, examples: Mapping[Symbol, int] | None = None) -> Trace:
+        """An empty trace with the same settings."""
+        return Trace(self.training, self.seed, self.as_inputs, total=self.total, examples=examples or {})
+
+    def settle(self, size: Size) -> Size:
+        """A size that must be the same in every batch, as a number if the first batch gives it."""
+        self.settled |= symbols_in([size])
+        return substitute(size, self.examples) if isinstance(size, Expression) else size
 
     def read(self, variable: Variable) -> Output:
         if variable not in self.values:
             array = variable.value
-            op = Constant(array) if self.label is None else Parameter(self.label(variable), type_of(array), array)
+            op = Parameter(f"variable {len(self.values)}", type_of(array), array) if self.as_inputs else Constant(array)
             self.values[variable] = op()
         return self.values[variable]
 

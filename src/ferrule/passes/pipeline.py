@@ -34,10 +34,15 @@ def _basic_rules(held: Callable[[Output], bool]) -> list[Rule]:
     ]
 
 
-def optimize(graph: Graph, widen: bool = True) -> None:
-    """Simplify `graph` in place, in ways that suit every device. Without `widen`, each op rounds to its own type."""
+def recognize(graph: Graph, widen: bool = True) -> None:
+    """Simplify `graph` in place, and make norms, GELU and attention whole where they are spelt out."""
     basic = _basic_rules(lambda value: feeds_integer_product(value) or (widen and rounds_between_ops(value)))
     rewrite(graph, [*basic, *norms.RULES, recognize_gelu, *attention.RULES, fold_reorg_into_conv])
+
+
+def optimize(graph: Graph, widen: bool = True) -> None:
+    """Simplify `graph` in place, in ways that suit every device. Without `widen`, each op rounds to its own type."""
+    recognize(graph, widen)
     if widen:
         widen_short_floats(graph)
     rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES])

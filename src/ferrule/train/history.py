@@ -22,13 +22,13 @@ class History(dict[str, list[float]]):
         return len(self.get("loss", ()))
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
-        """A Matplotlib figure with a panel for the loss and each metric. It is saved if there is a path."""
+        """A Matplotlib figure with a panel for the loss and each metric. A notebook shows it, and a path saves it."""
         try:
-            from matplotlib.figure import Figure
+            from ferrule.train.figure import NotebookFigure
         except ImportError:
             raise UnsupportedError("plotting needs Matplotlib; pip install matplotlib") from None
         names = [name for name in self if not name.startswith(VALIDATION)] or ["loss"]
-        figure = Figure(figsize=(4.5 * len(names), 3.5), layout="constrained")
+        figure = NotebookFigure(figsize=(4.5 * len(names), 3.5), layout="constrained")
         for name, panel in zip(names, figure.subplots(1, len(names), squeeze=False)[0], strict=True):
             for label, key in (("training", name), ("validation", VALIDATION + name)):
                 if key in self:
@@ -58,7 +58,7 @@ class EarlyStopping:
     maximize: bool | None = None
     restore_best: bool = False
 
-    def _judge(self, history: History) -> tuple[bool, bool]:
+    def judge(self, history: History) -> tuple[bool, bool]:
         """Whether the last epoch is the best, and whether to stop. It keeps no state, so resuming needs none."""
         name = self.monitor or (VALIDATION + "loss" if VALIDATION + "loss" in history else "loss")
         if name not in history:

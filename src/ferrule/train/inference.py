@@ -9,56 +9,68 @@ import numpy as np
 
 from ferrule.compiler import Program
 from ferrule.ir import Array, Graph, Output
-from ferrule.nn.graphs import Graphs, Sequences
+from ferrule.nn.graphs import Graphs, Sequences, rows_of
 from ferrule.nn.ports import Feeds
 from ferrule.nn.samples import leaves, map_tree
+from ferrule.nn.variables import Trace
 from ferrule.train.batching import Samples
-from ferrule.train.objective import Losses, Metrics, Model, Objective
+from ferrule.train.objective import Losses, Metrics, Model, Objective, objective_for
 from ferrule.train.ranks import Ranks
-from ferrule.train.step import Watched, labeled_trace
+from ferrule.train.sample_errors import numbered
+from ferrule.train.step import Watched
+from ferrule.train.streams import Stream, data_set, is_stream
 
 
 class _Inference:
     """Compiles for the first batch, and sees later changes of the model's variables."""
 
     def __init__(
-        self, model: Model, loss: Losses | None, metrics: Metrics, device: str, threads: int | None, changing: bool
+        self, model: Model, loss: Losses | None, metrics: Metrics, changing: bool, dynamic: bool, **options: Any
     ) -> None:
-        self._model, self._loss, self._metrics, self._changing = model, loss, metrics, changing
-        self._options = {"device": device, "threads": threads}
+        self._model, self._loss, self._metrics = model, loss, metrics
+        self._changing, self._dynamic, self._options = changing, dynamic, options
         self._program: Program | None = None
+
+    @property
+    def compilations(self) -> int:
+        return self._program.compilations if self._program else 0
 
     def _outputs(self, objective: Objective) -> dict[str, Output]:
         raise NotImplementedError
 
-    def _runs(self, samples: Samples, batch_size: int, team: Ranks) -> Iterator[tuple[Feeds, dict[str, Array]]]:
-        for choice in samples.choices(batch_size, False, 0, 0, team):
-            assert isinstance(choice, slice)
-            if choice.start == choice.stop:
+    def _targets(self, targets: Any) -> Any:
+        return None if self._loss is None else targets
+
+    def _runs(self, data: Samples | Stream, batch_size: int, team: Ranks) -> Iterator[tuple[Feeds, dict[str, Array]]]:
+        if self._program is None:
+            (inputs, targets), trace = data.example(), Trace(seed=0, as_inputs=True)
+            self._objective = objective_for(
+                self._model, inputs, self._targets(targets), self._loss, self._metrics, trace, self._dynamic
+            )
+            values = self._objective.trace.values
+            graph = Graph([*self._objective.inputs, *values.values()], self._outputs(self._objective))
+            self._watched = Watched(values, self._changing)
+        objective = self._objective
+        for parts, place, _ in data.batches(lambda x, y: objective.flatten(x, self._targets(y)), team, batch_size):
+            if not len(parts[0]):
                 continue
-            inputs, targets = samples[choice]
-            if self._program is None:
-                self._objective = Objective(
-                    self._model, inputs, targets, self._loss, self._metrics, labeled_trace(seed=0)
-                )
-                outputs, values = self._outputs(self._objective), self._objective.trace.values
-                graph = Graph([*self._objective.inputs, *values.values()], outputs)
-                self._watched = Watched(values, self._changing)
-            feeds: Feeds = {}
-            self._objective.feed(self._objective.flatten(inputs, targets), feeds)
-            self._watched.feed(feeds)
-            if self._program is None:
-                self._program = self._objective.compiled(graph, feeds, **self._options)
-            yield feeds, self._program.run(feeds)
+            with numbered(place):
+                feeds: Feeds = {}
+                objective.feed(parts, feeds)
+                self._watched.feed(feeds)
+                if self._program is None:
+                    self._program = objective.compiled(graph, feeds, **self._options)
+                results = objective.run(self._program, feeds)
+            yield feeds, results
 
 
 class Evaluator(_Inference):
     def _outputs(self, objective: Objective) -> dict[str, Output]:
         return {"report": objective.joined(objective.report)}
 
-    def __call__(self, samples: Samples, batch_size: int, team: Ranks) -> dict[str, float]:
+    def __call__(self, data: Samples | Stream, batch_size: int, team: Ranks) -> dict[str, float]:
         sums: Any = 0
-        for feeds, results in self._runs(samples, batch_size, team):
+        for feeds, results in self._runs(data, batch_size, team):
             rows = self._objective.rows(feeds).repeat([span.stop - span.start for span in self._objective.spans])
             sums = sums + np.stack([np.where(rows, results["report"], 0) * rows, rows])
         totals, rows = team.total(sums)
@@ -66,16 +78,16 @@ class Evaluator(_Inference):
 
 
 class Predictor(_Inference):
-    """`predict` for repeated use: it compiles once. The inputs must keep their structure."""
+    """`predict` for repeated use. It compiles once: if `dynamic`, for every size that the weights allow."""
 
-    def __init__(self, model: Model, *, device: str = "cpu", threads: int | None = None) -> None:
-        super().__init__(model, None, (), device, threads, False)
+    def __init__(self, model: Model, *, dynamic: bool = True, device: str = "cpu", threads: int | None = None) -> None:
+        super().__init__(model, None, (), False, dynamic, device=device, threads=threads)
 
     def _outputs(self, objective: Objective) -> dict[str, Output]:
         outputs: dict[str, Output] = {}
         for path, part in leaves(objective.results):
             if isinstance(part, Graphs):  # Padding comes last, where splitting drops it.
-                outputs |= {f"rows{path}": part._vertices, f"lengths{path}": part.sizes}
+                outputs |= {f"rows{path}": rows_of(part), f"lengths{path}": part.sizes}
             elif isinstance(part, Sequences):
                 outputs |= {f"rows{path}": part.values, f"lengths{path}": part.lengths}
             else:
@@ -83,11 +95,14 @@ class Predictor(_Inference):
         return outputs
 
     def __call__(self, inputs: Any, batch_size: int = 256) -> Any:
-        runs = [results for _, results in self._runs(Samples((inputs, None)), batch_size, Ranks())]
+        runs = [results for _, results in self._runs(data_set(self._model, inputs, None), batch_size, Ranks())]
 
         def gathered(path: str, part: Any) -> Any:
             if isinstance(part, Output):
-                return np.concatenate([np.atleast_1d(results[f"rows{path}"]) for results in runs])
+                batches = [np.atleast_1d(results[f"rows{path}"]) for results in runs]
+                if len({batch.shape[1:] for batch in batches}) == 1:
+                    return np.concatenate(batches)
+                return [sample for batch in batches for sample in batch]
             pieces = []
             for results in runs:
                 rows, lengths = results[f"rows{path}"], results[f"lengths{path}"]
@@ -101,8 +116,8 @@ class Predictor(_Inference):
 def predict(
     model: Model, inputs: Any, *, batch_size: int = 256, device: str = "cpu", threads: int | None = None
 ) -> Any:
-    """The model's outputs for all samples: an array, or for graphs and sequences a list with an array for each."""
-    return Predictor(model, device=device, threads=threads)(inputs, batch_size)
+    """The model's outputs for all samples: an array, or if their sizes vary a list with an array for each."""
+    return Predictor(model, dynamic=is_stream(inputs), device=device, threads=threads)(inputs, batch_size)
 
 
 def evaluate(
@@ -117,4 +132,5 @@ def evaluate(
     threads: int | None = None,
 ) -> dict[str, float]:
     """The loss and the metrics, as means over all samples whatever the batch size."""
-    return Evaluator(model, loss, metrics, device, threads, False)(Samples((inputs, targets)), batch_size, Ranks())
+    evaluator = Evaluator(model, loss, metrics, False, is_stream(inputs), device=device, threads=threads)
+    return evaluator(data_set(model, inputs, targets), batch_size, Ranks())

@@ -6,13 +6,14 @@ from collections.abc import Callable
 
 from ferrule import ops
 from ferrule.ir import Output
-from ferrule.ir.node import originating
-from ferrule.nn.layers import checked_indices
+from ferrule.nn.layers import checked_take
 from ferrule.ops.checks import require
+from ferrule.ops.training import CrossEntropy
 
 Loss = Callable[..., Output]
 # Added to probabilities before their logarithm is taken.
 TINY = 1e-10
+CLASS_NUMBERS = "the class numbers of the targets"
 
 
 def _fits(predicted: Output, expected: Output) -> bool:
@@ -36,9 +37,7 @@ def class_numbers(predicted: Output, expected: Output) -> Output | None:
         return None
     labels = expected[..., None] if expected.rank < predicted.rank else expected
     require(_fits(predicted[..., :1], labels), f"the model gives {predicted.type}, but the labels are {expected.type}")
-    classes = predicted.shape[-1]
-    with originating(["the class numbers of the targets, which count from 0"]):  # The gather checks their range.
-        labels = ops.take(ops.iota(classes), checked_indices(labels, classes))
+    labels = checked_take(ops.iota(predicted.shape[-1]), labels, CLASS_NUMBERS)
     return ops.reshape(labels, (*predicted.shape[:-1], 1))
 
 
@@ -72,6 +71,8 @@ def negative_log_likelihood(log_probabilities: Output, expected: Output) -> Outp
 
 def cross_entropy(logits: Output, expected: Output) -> Output:
     """For a model that ends without a softmax."""
+    if logits.shape[-1:] != (1,) and (labels := class_numbers(logits, expected)) is not None:
+        return ops.reduce_mean(CrossEntropy()(logits, labels))
     return negative_log_likelihood(ops.log_softmax(logits), expected)
 
 

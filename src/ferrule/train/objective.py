@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,17 +13,20 @@ import numpy as np
 from ferrule import ops
 from ferrule.api import compile
 from ferrule.compiler import Program
-from ferrule.errors import FeedError, GraphError, UnsupportedError
-from ferrule.ir import Array, DType, Graph, Output, TensorType
+from ferrule.errors import FeedError, GraphError, IndexRangeError, UnsupportedError
+from ferrule.ir import Array, DType, Graph, Output, Size, TensorType
+from ferrule.ir.sizes import Symbol, substitute, symbol
+from ferrule.nn.calls import Call, first_call
 from ferrule.nn.graphs import GraphBatch, Graphs, Sequences
-from ferrule.nn.module import Module, named_outputs
+from ferrule.nn.module import Module
 from ferrule.nn.ports import BATCH, ArrayPort, Feeds, Port, SequencePort, Signature, in_order
-from ferrule.nn.samples import is_graph_list, leaves, map_tree
+from ferrule.nn.samples import is_graph_list, is_uniform, leaves, map_tree, stacked
 from ferrule.nn.variables import Trace, tracing
 from ferrule.ops.composite import traced
 from ferrule.ops.elementwise import at_least_float32
 from ferrule.train.losses import Loss
 from ferrule.train.metrics import Metric
+from ferrule.train.sample_errors import explained
 
 Model = Callable[..., Any]
 Losses = Loss | tuple[Loss, ...] | Mapping[str, Loss]
@@ -35,7 +40,7 @@ class RowsPort(SequencePort):
         first: Any = example if isinstance(example, GraphBatch) else example[0]
         super().__init__(name, [first if isinstance(first, np.ndarray) else first.vertices])
 
-    def declare(self, name: str) -> dict[str, tuple[DType, tuple[int | str, ...]]]:
+    def declare(self, name: str) -> dict[str, tuple[DType, tuple[Size | str, ...]]]:
         rows, index = f"{name}.row_count", np.dtype(np.int64)
         return {
             f"{name}.rows": (self.dtype, (rows, *self.rest)),
@@ -52,22 +57,35 @@ class RowsPort(SequencePort):
         feeds.update(zip(self.declared, self.joined(leaf), strict=True))
 
 
-def _target_port(name: str, example: Any) -> Port:
-    return ArrayPort(name, example) if isinstance(example, np.ndarray) else RowsPort(name, example)
+def _target_port(name: str, example: Any, predicted: Any, sizes: Mapping[Symbol, int]) -> Port:
+    """Where the prediction has an open size, a target of that size in the first batch follows it."""
+    shape = predicted.shape if isinstance(predicted, Output) and isinstance(predicted.type, TensorType) else ()
+    if not isinstance(example, np.ndarray) and not (is_uniform(example) and shape[:1] == (symbol(BATCH),)):
+        return RowsPort(name, example)
+    found, followed = [substitute(size, sizes) for size in shape[1:]], list(stacked(example, name).shape[1:])
+    # The target may lack an axis of classes, most often the last.
+    places = itertools.combinations(range(len(found)), min(len(found), len(followed)))
+    axes = next((each for each in places if all(found[a] == n for a, n in zip(each, followed, strict=False))), None)
+    for index, axis in enumerate(range(min(len(found), len(followed))) if axes is None else axes):
+        if found[axis] == followed[index]:
+            followed[index] = shape[axis + 1]
+    return ArrayPort(name, example, followed)
 
 
-class Objective:
+class Objective(Call):
     """`report` lists each target's loss and then its metrics. Without a loss there are only `results`."""
 
     def __init__(
-        self, model: Model, inputs: Any, targets: Any, loss: Losses | None, metrics: Metrics, trace: Trace
+        self, model: Model, targets: Any, loss: Losses | None, metrics: Metrics, signature: Signature, trace: Trace
     ) -> None:
-        if not callable(model) or isinstance(model, type):
-            raise GraphError(
-                f"a model is a layer or a function of graph values, not {model!r}; for a Graph use nn.Imported"
-            )
-        self.trace, self.signature = trace, Signature(model, inputs)
-        self.targets = map_tree(_target_port, targets, "expected")
+        super().__init__(model, signature, trace)
+        outputs = dict(leaves(self.results))
+
+        def port(path: str, example: Any) -> Port:
+            predicted = outputs.get(path, next(iter(outputs.values())))
+            return _target_port(f"expected{path}", example, predicted, trace.examples)
+
+        self.targets = map_tree(port, targets)
         self.target_ports: list[Port] = [port for _, port in leaves(self.targets)]
         self.ports = [*self.signature.ports, *self.target_ports]
         self.report: list[Output] = []
@@ -81,13 +99,13 @@ class Objective:
         self.counted: list[str] = []
         self.equal_lengths: list[tuple[str, str]] = []
         with tracing(trace):
-            self.inputs, self.results = self.signature.call(model)
-            named_outputs(self.results)
             if loss is not None:
                 self._measure(loss, metrics if isinstance(metrics, Mapping) else _by_name(metrics))
         self.dtype = np.result_type(np.float32, *(value.dtype for value in self.report))
-        if isinstance(model, Module):
-            model._signature = self.signature
+
+    @property
+    def values(self) -> list[Output]:
+        return [*super().values, *self.report]
 
     def _measure(self, loss: Losses, metrics: Mapping[str, Loss]) -> None:
         outputs, losses = dict(leaves(self.results)), dict(leaves(loss))
@@ -175,16 +193,39 @@ class Objective:
             values[name] += finish(report[span])
         return values
 
-    def compiled(self, graph: Graph, feeds: Feeds, **options: Any) -> Program:
-        """Sizes that differ from sample to sample are open from the start, so that they cause no second compilation."""
-        shapes = {name: array.shape for name, array in feeds.items()}
-        open_shapes = {
-            name: [len(feeds[name]) if size == BATCH else size for size in shape]
-            for port in self.ports
-            for name, (_, shape) in port.declared.items()
-            if any(isinstance(size, str) and size != BATCH for size in shape)
-        }
-        return compile(graph, shapes=shapes | open_shapes, **options)
+    def compiled(self, graph: Graph, feeds: Feeds, state: Mapping[str, str] | None = None, **options: Any) -> Program:
+        """Sizes that may vary are open from the start, so that they cause no second compilation.
+
+        The batch's size is fixed if no array's size is open, since that code is quicker.
+        """
+        shapes: dict[str, Sequence[int | str]] = {name: array.shape for name, array in feeds.items()}
+        for port in self.ports:
+            for name, (_, shape) in port.declared.items():
+                batch = BATCH if self.signature.opened else len(feeds[name])
+                shapes[name] = [
+                    batch if size == BATCH else size if isinstance(size, int) else str(size) for size in shape
+                ]
+        return compile(graph, shapes=shapes, state=state, **options)
+
+    def run(self, program: Program, feeds: Feeds) -> dict[str, Array]:
+        try:
+            return program.run(feeds)
+        except IndexRangeError as error:
+            raise explained(error, self.signature.ports, self.target_ports, feeds) from None
+
+
+def objective_for(
+    model: Model, inputs: Any, targets: Any, loss: Losses | None, metrics: Metrics, trace: Trace, dynamic: bool
+) -> Objective:
+    """For batches like this one. If `dynamic`, also for all other sizes that the model allows."""
+    if not callable(model) or isinstance(model, type):
+        raise GraphError(
+            f"a model is a layer or a function of graph values, not {model!r}; for a Graph use nn.Imported"
+        )
+    objective = first_call(partial(Objective, model, targets, loss, metrics), Signature(model, inputs), trace, dynamic)
+    if isinstance(model, Module):
+        model.remember(objective.signature)
+    return objective
 
 
 def _on_numbers(finish: Callable[[Output], Output], means: Output) -> Callable[[Sequence[float]], float]:

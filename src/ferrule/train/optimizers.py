@@ -38,26 +38,29 @@ class Optimizer:
         if self.clip_range is not None and not self.clip_range[0] < self.clip_range[1]:
             raise UnsupportedError(f"clip_range={self.clip_range!r} is empty; give the least and then the most")
 
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         """What is kept for each weight. Each starts as zeros."""
         return ()
 
-    def _numbers(self, rate: float, step: int) -> tuple[float, ...]:
+    def numbers(self, rate: float, step: int) -> tuple[float, ...]:
         return (rate,)
 
-    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+    def advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
         """The new slots."""
         raise NotImplementedError
 
-    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+    def moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
         """The new weight, given the new slots."""
         raise NotImplementedError
 
-    def _prepared(self, weights: Sequence[Output], gradients: Sequence[Output]) -> list[Output]:
+    def prepared(self, weights: Sequence[Output], gradients: Sequence[Output]) -> list[Output]:
         if self.clip_range is not None:
             gradients = [ops.clip(gradient, *self.clip_range) for gradient in gradients]
         if self.clip_norm is not None:
-            norm = ops.sqrt(ops.reduce_sum(ops.stack([ops.reduce_sum(gradient * gradient) for gradient in gradients])))
+            # The last layer's come first, so that its activations are freed soonest.
+            norm = ops.sqrt(
+                ops.reduce_sum(ops.stack([ops.reduce_sum(gradient * gradient) for gradient in gradients[::-1]]))
+            )
             factor = ops.where(ops.greater(norm, self.clip_norm), self.clip_norm / norm, 1)
             gradients = [gradient * factor for gradient in gradients]
         prepared = []
@@ -75,13 +78,13 @@ class SGD(Optimizer):
     momentum: float = 0.0
     nesterov: bool = False
 
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+    def advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
         return [_flushed(velocity * self.momentum - gradient * rate) for velocity in slots]
 
-    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+    def moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
         if not slots:
             return weight - gradient * numbers[0]
         return weight + (slots[0] * self.momentum - gradient * numbers[0] if self.nesterov else slots[0])
@@ -99,13 +102,13 @@ class RMSprop(Optimizer):
     beta: float = 0.9
     epsilon: float = 1e-8
 
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+    def advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
         return [_flushed(slots[0] * self.beta + gradient * gradient * (1 - self.beta))]
 
-    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+    def moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
         return weight - gradient * numbers[0] / (ops.sqrt(slots[0]) + self.epsilon)
 
 
@@ -115,13 +118,13 @@ class Adagrad(Optimizer):
 
     epsilon: float = 1e-8
 
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+    def advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
         return [slots[0] + gradient * gradient]
 
-    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+    def moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
         return weight - gradient * numbers[0] / ops.sqrt(slots[0] + self.epsilon)
 
 
@@ -133,20 +136,20 @@ class Adam(Optimizer):
     beta2: float = 0.999
     epsilon: float = 1e-8
 
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("mean", "square")
 
-    def _numbers(self, rate: float, step: int) -> tuple[float, ...]:
+    def numbers(self, rate: float, step: int) -> tuple[float, ...]:
         correction = math.sqrt(1 - self.beta2**step)
         return rate * correction / (1 - self.beta1**step), self.epsilon * correction
 
-    def _advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
+    def advanced(self, gradient: Output, slots: list[Output], rate: Output) -> list[Output]:
         return [
             _flushed(slots[0] * self.beta1 + gradient * (1 - self.beta1)),
             _flushed(slots[1] * self.beta2 + gradient * gradient * (1 - self.beta2)),
         ]
 
-    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+    def moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
         return weight - slots[0] * numbers[0] / (ops.sqrt(slots[1]) + numbers[1])
 
 
@@ -156,8 +159,8 @@ class AdamW(Adam):
 
     weight_decay: float = 0.01
 
-    def _numbers(self, rate: float, step: int) -> tuple[float, ...]:
-        return *super()._numbers(rate, step), 1 - rate * self.weight_decay
+    def numbers(self, rate: float, step: int) -> tuple[float, ...]:
+        return *super().numbers(rate, step), 1 - rate * self.weight_decay
 
-    def _moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
-        return super()._moved(weight * numbers[2], gradient, slots, *numbers)
+    def moved(self, weight: Output, gradient: Output, slots: list[Output], *numbers: Output) -> Output:
+        return super().moved(weight * numbers[2], gradient, slots, *numbers)

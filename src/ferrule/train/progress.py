@@ -13,16 +13,17 @@ BAR_WIDTH, SECONDS_BETWEEN = 24, 0.1
 class Progress:
     """Drawn by the training thread between steps: a thread of its own would take turns from the compute threads."""
 
-    def __init__(self, shown: bool, epoch: int, epochs: int, batches: int) -> None:
+    def __init__(self, shown: bool, epoch: int, epochs: int, batches: int | None) -> None:
         self.shown, self.live = shown, shown and sys.stderr.isatty()
         self.title, self.batches = f"epoch {epoch:{len(str(epochs))}}/{epochs}", batches
         self.began = self.drawn = time.monotonic()
 
     def advance(self, done: int, loss: float) -> None:
         if self.live and (now := time.monotonic()) > self.drawn + SECONDS_BETWEEN:
-            self.drawn, left = now, (now - self.began) * (self.batches / done - 1)
-            bar = "#" * (BAR_WIDTH * done // self.batches)
-            line = f"{self.title}  [{bar:{BAR_WIDTH}}] {done}/{self.batches}  loss {loss:.4g}  {left:.0f} s left"
+            self.drawn, line = now, f"{self.title}  batch {done}  loss {loss:.4g}"
+            if self.batches and done <= self.batches:
+                bar, left = "#" * (BAR_WIDTH * done // self.batches), (now - self.began) * (self.batches / done - 1)
+                line = f"{self.title}  [{bar:{BAR_WIDTH}}] {done}/{self.batches}  loss {loss:.4g}  {left:.0f} s left"
             self._write(line[: shutil.get_terminal_size().columns - 1])
 
     def finish(self, values: Mapping[str, float]) -> None:

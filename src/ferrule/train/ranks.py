@@ -41,6 +41,10 @@ class Ranks:
 class _World(Ranks):
     def __init__(self, mpi: Any) -> None:
         self.communicator = mpi.COMM_WORLD.Dup()
+        from mpi4py.util import pkl5
+
+        # A plain broadcast of a pickle ends at 2 GiB before MPI 4. This one sends arrays apart, and in blocks.
+        self._large = pkl5.Intracomm(self.communicator)
         self.rank, self.size = self.communicator.rank, self.communicator.size
         # Ranks that may run on the same processors divide them, or their spinning threads would fight.
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
@@ -94,7 +98,7 @@ class _World(Ranks):
             except (FerruleError, OSError) as error:
                 result = error
         self._require_all()
-        result = self.communicator.bcast(result)
+        result = self._large.bcast(result)
         if isinstance(result, Exception):
             raise result
         return result

@@ -7,7 +7,14 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Argument, CpuEmitter
-from ferrule.backends.cpu.kernels import attention, decode_attention, scatter, segments
+from ferrule.backends.cpu.kernels import (
+    attention,
+    attention_backward,
+    decode_attention,
+    norm_backward,
+    scatter,
+    segments,
+)
 from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_backward, winograd
 from ferrule.backends.cpu.kernels.gemm import amx, driver
 from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
@@ -48,6 +55,8 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     backward_weights.ConvBackwardWeights: backward_weights.emit_conv_backward_weights,
     pool_backward.PoolArgmax: pool_backward.emit_pool_argmax,
     pool_backward.PoolBackward: pool_backward.emit_pool_backward,
+    attention_backward.AttentionBackward: attention_backward.emit_attention_backward,
+    norm_backward.NormBackward: norm_backward.emit_norm_backward,
 }
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu.rules import conv, conv_backward, matmul
+from ferrule.backends.cpu.rules import conv, conv_backward, matmul, training
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.scatter import lower_scatter
 from ferrule.ir import Node
@@ -27,6 +27,7 @@ def has_rule(node: Node) -> bool:
 
 RULES: dict[type, LoweringRule] = {
     **COMMON_RULES,
+    **training.RULES,
     IntegerGemm: lower_integer_gemm,
     BlockProduct: matmul.lower_block_product,
     ops.MatMul: matmul.lower_matmul,
