@@ -55,6 +55,18 @@ def main(folder, failure=None, failing_rank="1"):
     model = nn.Sequential(nn.Dense(1), lambda y: y + 1000)
     history = train.fit(model, x, x + 1000, optimizer=train.SGD(), batch_size=8 // world.size, **settings)
     results["r2"] = history["r2_score"]
+    # Batch norm takes the statistics of all ranks: with an uneven last batch, and with one that leaves a rank nothing.
+    images, y = generator.normal(3, 2, (19, 2, 3)), generator.normal(size=(19, 1))
+    for count, device, accumulate in ((19, "cpu", 1), (17, "reference", 2)):
+        model = nn.Sequential(nn.Conv(2, 1), nn.BatchNorm(), nn.tanh, nn.flatten, nn.Dense(1))
+        settings = {"loss": train.mse, "device": device, "progress": False, "epochs": 2, "accumulate": accumulate}
+        train.fit(model, images[:count], y[:count], optimizer=train.SGD(0.1), batch_size=8 // world.size, **settings)
+        results[f"norm {count}"] = np.concatenate([variable.value.ravel() for variable in model.variables().values()])
+    # Each rank has batches of its own, and the second runs out first.
+    model, share = nn.Dense(1), 8 // world.size
+    own = [(x[at : at + share], y[at : at + share]) for at in range(world.rank * share, 19, 8)]
+    train.fit(model, iter(own), loss=train.mse, optimizer=train.SGD(0.1), device="reference", progress=False)
+    results["stream"] = model.weight.value
     np.savez(folder / f"{world.rank} of {world.size}.npz", **results)
 
 

@@ -8,6 +8,10 @@ from support.training import pattern
 import ferrule
 from ferrule import nn, train
 from ferrule.errors import FeedError, GraphError, UnsupportedError
+from ferrule.ir import OpaqueType, Parameter
+from ferrule.ops.known import known_sizes
+from ferrule.ops.opaque import Deferred
+from ferrule.ops.sources import Sizes
 
 TEXT = """
 <ir_version: 9, opset_import: ["": 18]>
@@ -159,3 +163,64 @@ def test_a_layers_pattern_takes_its_numbered_matrix():
     assert chosen("node_0", "body.1.dense.bias", "*.bias") == {"body.1.dense.bias", "body.10.dense.bias"}
     with pytest.warns(UserWarning, match="MatMul_7"):
         assert chosen("node_0", "shift", "body.*") == {"onnx::MatMul_8", "body.10.dense.bias"}
+
+
+@pytest.mark.parametrize("targets", ["head_weight", ["filters", "head_*"]])
+def test_adapters_train_and_merge_into_a_plain_file(targets, tmp_path):
+    model = nn.Imported(loaded(), lora=nn.LoRA(targets, 2, alpha=4))
+    untouched = train.predict(nn.Imported(loaded()), IMAGES, device="reference")
+    np.testing.assert_allclose(train.predict(model, IMAGES, device="reference"), untouched, atol=1e-6)
+    options = {"loss": train.cross_entropy, "optimizer": train.Adam(0.02), "device": "reference"}
+    first, *_, last = train.fit(model, IMAGES, LABELS, epochs=20, **options)["loss"]
+    assert last < first / 2 and {"head_weight.lora_A", "head_weight.lora_B"} <= set(model.variables())
+    ferrule.save(model.graph(), tmp_path / "merged.onnx")
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "merged.onnx").run(None, {"image": IMAGES})
+    np.testing.assert_allclose(logits, train.predict(model, IMAGES, device="reference"), atol=1e-4)
+    values = ferrule.load(tmp_path / "merged.onnx").values()
+    changes = {name: values[name].op.value - STORED[name] for name in SHAPES}
+    assert {name for name in SHAPES if changes[name].any()} == {name.split(".")[0] for name in model.variables()}
+    assert np.linalg.matrix_rank(changes["head_weight"], 1e-5) == 2
+
+
+def test_an_adapter_needs_a_matrix_that_does_not_train():
+    with pytest.raises(GraphError, match="no matrix"):
+        nn.Imported(loaded(), lora=nn.LoRA("head_bias"))
+    with pytest.raises(GraphError, match="both"):
+        nn.Imported(loaded(), "head_*", lora=nn.LoRA("head_weight"))
+
+
+def test_weights_in_a_body_that_waits_for_a_rank(tmp_path):
+    text = """
+    <ir_version: 9, opset_import: ["": 18]>
+    scanned (float[] x) => (float[N, 2] y) {
+        y = Scan (x) <num_scan_inputs = 1, body = row (float[2] a) => (float[2] c) <float[2] w = {1, 2}> {
+            shift = Constant <value = float[2] {3, 4}> ()
+            b = Mul (a, w)
+            c = Add (b, shift)
+        }>
+    }
+    """
+    model = nn.Imported(ferrule.load(onnx.parser.parse_model(text).SerializeToString()))
+    w, shift, x, y = nn.Variable([1, 2]), nn.Variable([3, 4]), pattern((6, 2), 1), pattern((6, 2), 2)
+    assert set(model.variables()) == {"w", "shift"}
+    assert descend(model, x, y) == pytest.approx(descend(lambda x: x * w() + shift(), x, y), rel=1e-5)
+    ferrule.save(model.graph(), tmp_path / "tuned.onnx")
+    (output,) = onnxruntime.InferenceSession(tmp_path / "tuned.onnx").run(None, {"x": x})
+    np.testing.assert_allclose(output, x * w.value + shift.value, atol=1e-5)
+
+
+def test_a_file_without_shapes_that_computes_sizes_in_floats():
+    """As old SameDiff files are: every input has a stored value, and every node waits."""
+    unknown = OpaqueType("tensor", np.dtype(np.float32))
+    stored = {"x": pattern((1, 2, 3), 1), "weight": pattern((6, 2), 2)}
+    x, weight = inputs = [Parameter(name, unknown, array)().named(name) for name, array in stored.items()]
+
+    def waiting(function, *values):
+        return Deferred((unknown,), "waiting", lambda *given: [function(*given)])(*values)
+
+    sizes = waiting(lambda x: ops.cast(Sizes(x.shape, (x.rank,))(), "float32"), x)
+    width = waiting(ops.reduce_product, waiting(lambda sizes: sizes[1:], sizes))
+    flat = waiting(lambda x, width: ops.reshape(x, [-1, *known_sizes(ops.cast(width, "int64"))]), x, width)
+    model = nn.Imported(ferrule.Graph(inputs, {"y": waiting(ops.matmul, flat, weight)}), "weight")
+    twin, rows, y = nn.Variable(stored["weight"]), pattern((5, 2, 3), 3), pattern((5, 2), 4)
+    assert descend(model, rows, y) == pytest.approx(descend(lambda x: nn.flatten(x) @ twin(), rows, y), rel=1e-5)

@@ -21,7 +21,7 @@ def test_two_ranks_give_the_weights_of_one_with_twice_the_batch(tmp_path):
         ended = run(*launcher, *SCRIPT, tmp_path)
         assert ended.returncode == 0 and ended.stderr.count("epoch 3/3") == 2, ended.stderr
     alone, first, second = (dict(np.load(tmp_path / f"{name}.npz")) for name in ("0 of 1", "0 of 2", "1 of 2"))
-    for count in ("19", "17"):
+    for count in ("19", "17", "norm 19", "norm 17", "stream"):
         np.testing.assert_array_equal(first[count], second[count])
         np.testing.assert_allclose(first[count], alone[count], atol=2e-6)
     np.testing.assert_allclose(first["r2"], alone["r2"], atol=1e-3)

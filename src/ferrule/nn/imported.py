@@ -17,13 +17,15 @@ from ferrule.formats.variables import TRAINABLE, stored_array
 from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType, Undecided
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import originating
-from ferrule.ir.sizes import Symbol, as_symbol, substitute
+from ferrule.ir.sizes import Expression, Symbol, as_symbol, substitute
 from ferrule.nn.activations import plain
 from ferrule.nn.lora import Adapter, LoRA
 from ferrule.nn.module import Module, matching
 from ferrule.nn.variables import Variable, current_trace
 from ferrule.ops.checks import require
+from ferrule.ops.known import known
 from ferrule.ops.opaque import Deferred
+from ferrule.ops.sources import Sizes
 
 # A tensor with entries this large is an attention mask.
 MASK_SIZE = 1e4
@@ -302,11 +304,24 @@ def _low_rank_product(node: Node, sources: list[Output], adapters: Mapping[Outpu
     )
 
 
+def _cast_last(value: Output) -> Output:
+    """Old SameDiff files hold shapes as floats. Entries that are picked before that cast are known as sizes."""
+    if not isinstance(value.op, ops.Slice | ops.Gather | ops.Reshape):
+        return value
+    source = _cast_last(value.node.sources[0])
+    if not isinstance(source.op, ops.Cast) or not isinstance(source.node.sources[0].op, Sizes):
+        return value
+    picked = value.op(source.node.sources[0], *value.node.sources[1:])
+    if (sizes := known(picked)) is None or any(isinstance(size, Expression) for size in sizes.flat):
+        return value
+    return ops.constant(sizes.astype(source.dtype))
+
+
 def _applied(op: Op, sources: list[Output]) -> Sequence[Output]:
     """What waited for a rank or a size may have it now."""
     if isinstance(op, Deferred):
         with suppress(Undecided):
-            return op.expand(*sources)
+            return [_cast_last(value) for value in op.expand(*sources)]
     return Node(op, sources).outputs
 
 

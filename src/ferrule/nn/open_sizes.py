@@ -1,4 +1,4 @@
-"""Finding the axes of a model's inputs that may vary from batch to batch, by tracing it with symbols for their sizes."""
+"""Finding axes of a model's inputs that may vary from batch to batch, by tracing it with symbols for their sizes."""
 
 from __future__ import annotations
 

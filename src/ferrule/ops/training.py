@@ -27,7 +27,7 @@ def _alike(gradient: TensorType, x: TensorType) -> TensorType:
 
 @dataclass(frozen=True)
 class CrossEntropy(Composite):
-    """Minus the log softmax of each row of `logits` at its one of `labels`. Those and the result end in an axis of 1."""
+    """Minus the log softmax of each row of `logits` at its label. Labels and results end in an axis of 1."""
 
     def infer(self, logits: TensorType, labels: TensorType) -> TensorType:
         require_float(logits)

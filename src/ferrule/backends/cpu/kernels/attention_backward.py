@@ -35,7 +35,7 @@ from ferrule.ops.layers import HIDING
 class AttentionBackward(InPlaceKernel):
     """The store is the gradient of the queries. All views have one batch, and rows of whole vectors with stride 1.
 
-    `mask` is (*batch, keys, queries), with stride 0 or 1 along queries, and may be read up to a tile's width past its end.
+    `mask` is (*batch, keys, queries), with stride 0 or 1 along queries, and may be read a tile past its end.
     """
 
     label = "AttentionBackward"
