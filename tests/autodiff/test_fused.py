@@ -136,3 +136,21 @@ def test_batch_norm():
         return x / ops.sqrt(ops.reduce_mean(x * x, (0, 2), keep=True) + 1e-5) * scale + bias
 
     compare(whole, spelt_out, [(4, 19, 3), (1, 19, 1), (1, 19, 1), (4, 19, 3)])
+
+
+@pytest.mark.parametrize(
+    ("shape", "before", "after", "sizes"),
+    [
+        ((2, 64, 8, 12), (1, 1), (1, 1), [{}]),
+        ((3, 96, 9, 7), (0, 2), (1, 0), [{}]),
+        (("n", 64, "h", "w"), (1, 1), (1, 1), [{"n": 1, "h": 7, "w": 9}, {"n": 2, "h": 1, "w": 4}]),
+    ],
+)
+def test_winograd_with_weights_that_change(shape, before, after, sizes):
+    def convolution(x, w):
+        return ops.conv(x, w * 0.05, before=before, after=after)
+
+    x, w = (ferrule.parameter("", "float32", each) for each in (shape, (64, shape[1], 3, 3)))
+    result = [size if isinstance(size, int) else str(size) for size in convolution(x, w).shape]
+    kernels = compare(convolution, convolution, [shape, w.shape, result], sizes)
+    assert "Winograd" in kernels and "PatchTransform" in kernels and "ConvBackwardWeights" not in kernels

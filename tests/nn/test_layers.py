@@ -158,7 +158,7 @@ def test_a_copy_has_weights_of_its_own():
         (lambda: predict(nn.Conv(1), np.ones((1, 4))), "channel axis"),
         (lambda: predict(nn.Kipf(1), np.ones((1, 4))), "takes graphs"),
         (lambda: predict(nn.Sequential(*[nn.Dense(2)] * 2), np.ones((1, 4))), "other inputs"),
-        (lambda: predict(nn.Embedding(3, 2), np.array([3])), "index 3"),
+        (lambda: predict(nn.Embedding(3, 2), np.array([3])), "holds 3, but"),
         (lambda: predict(nn.Embedding(3, 2), np.array([-1])), "3 entries"),
         (lambda: predict(nn.RNN(1), [np.ones((2, 2)), np.ones((2, 3))]), "only the first axis"),
     ],

@@ -33,7 +33,7 @@ def test_a_table_with_bools_and_categories():
     assert losses(frame, classes, model) == losses(plain)
     with pytest.raises(FeedError, match="'color=blue' where the model was trained on 'color=red'"):
         train.predict(model, frame.astype({"color": str}).astype({"color": "category"}))
-    with pytest.raises(FeedError, match="sample 0 has '(red|blue)' in the column 'color'"):
+    with pytest.raises(FeedError, match=r"sample 0 has '(red|blue)' in the column 'color'"):
         losses(frame.astype({"color": str}))
     frame.loc[7, "n"] = pandas.NA
     with pytest.raises(FeedError, match="sample 7 has <NA> in the column 'n'"):
@@ -86,9 +86,9 @@ def test_other_faults_name_their_sample():
     rows[11, 2] = np.nan
     with pytest.raises(train.DivergenceError, match="sample 11 of x holds nan"):
         losses(rows)
-    with pytest.raises(FeedError, match="sample 1 of .* holds 'n/a'"):
+    with pytest.raises(FeedError, match=r"sample 1 of .* holds 'n/a'"):
         losses([[1.0, 2.0], [3.0, "n/a"]], [0, 1])
-    with pytest.raises(FeedError, match="sample 1 of .* has 1 entries"):
+    with pytest.raises(FeedError, match=r"sample 1 of .* has 1 entries"):
         losses([[1.0, 2.0], [3.0]], [0, 1])
 
 

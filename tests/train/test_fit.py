@@ -244,8 +244,11 @@ def test_frozen_weights_stay():
     [
         ({"targets": Y[:20]}, "same number of samples"),
         ({"targets": Y[:, 0]}, "but the targets are"),
-        ({"targets": np.full(21, 2), "loss": train.cross_entropy, "device": "cpu"}, "class numbers.*index 2"),
-        ({"targets": np.full(21, -1), "loss": train.cross_entropy, "device": "cpu"}, "2 entries"),
+        (
+            {"targets": np.full(21, 2), "loss": train.cross_entropy, "device": "cpu"},
+            "holds 2, but the model gives 2 classes",
+        ),
+        ({"targets": np.full(21, -1), "loss": train.cross_entropy, "device": "cpu"}, "holds -1, but"),
         ({"targets": (Y, Y)}, "same tuple or dict"),
         ({"loss": "mse"}, "such as train.mse"),
         ({"optimizer": train.Adam}, "such as train.Adam"),

@@ -203,7 +203,7 @@ class Imported(Module):
         _lift(graph, weights)
         by_name = graph.values()
         self._weights = {
-            name: Variable(np.asarray(stored_array(value), np.float32), name=name)
+            name: Variable(_array(value), name=name, copy=False)
             for name, value in weights.items()
             # A weight that has one name outside a loop and another inside trains under the outer.
             if name in by_name and name not in adapted

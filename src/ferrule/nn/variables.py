@@ -37,9 +37,9 @@ class Variable:
 
     sparse = False
 
-    def __init__(self, value: ArrayLike, trainable: bool = True, name: str = "variable") -> None:
+    def __init__(self, value: ArrayLike, trainable: bool = True, name: str = "variable", *, copy: bool = True) -> None:
         self.trainable, self.name = trainable, name
-        self._value = read_only(np.array(value, np.float32, order="C"))
+        self._value = read_only((np.array if copy else np.asarray)(value, np.float32, order="C").view())
         self.keeper: Keeper | None = None
 
     @property

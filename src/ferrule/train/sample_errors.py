@@ -42,10 +42,11 @@ def explained(error: IndexRangeError, inputs: Sequence[Port], targets: Sequence[
     is_class = CLASS_NUMBERS in text
     for name, array, owners in _arrays(targets if is_class else inputs, feeds):
         if array.dtype.kind in "iu" and (hits := array == index).any():
-            has = (
-                f"the model gives {count} classes" if is_class else f"{text[: found.start()].rstrip(': ')} has {count}"
+            fault = f"holds {index}, but " + (
+                f"the model gives {count} classes; class numbers count from 0"
+                if is_class
+                else f"selects from {count} entries, in {text[: found.start()].rstrip(': ')}"
             )
-            fault = f"holds {index}, but {has}; class and row numbers count from 0, up to {count - 1}"
             return SampleIndexError(_first(hits, owners)[0], f"of {name} {fault}")
     return IndexRangeError(text)
 

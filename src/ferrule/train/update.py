@@ -89,7 +89,10 @@ class Update:
             shares = self._input(SHARES, objective.dtype, [len(report) + 1])
             report = [value * ops.cast(shares[index], value.dtype) for index, value in enumerate(report)]
             statistics = [value * ops.cast(shares[-1], value.dtype) for value in statistics]
-        loss, weights = _loss_in(report, objective.names), [trace.values[variable] for variable in learnt]
+        loss = _loss_in(report, objective.names)
+        first_uses = {x: turn for turn, node in reversed(list(enumerate(ancestors([loss.node])))) for x in node.sources}
+        learnt.sort(key=lambda variable: first_uses.get(trace.values[variable], 0))
+        weights = [trace.values[variable] for variable in learnt]
         by_rows = writes_rows and not ranks and not accumulates
         lookups = [_lookups(trace.values[each], loss) if each.sparse and by_rows else [] for each in learnt]
         gradients, places = _gradients(loss, weights, lookups)

@@ -15,7 +15,7 @@ from ferrule.backends.cpu.kernels import (
     scatter,
     segments,
 )
-from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, pool_backward, winograd
+from ferrule.backends.cpu.kernels.conv import backward_weights, depthwise, patch_transform, pool_backward, winograd
 from ferrule.backends.cpu.kernels.gemm import amx, driver
 from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
 from ferrule.backends.device import Progress
@@ -53,6 +53,7 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     segments.BuildSegments: segments.emit_build_segments,
     segments.SegmentReduce: segments.emit_segment_reduce,
     backward_weights.ConvBackwardWeights: backward_weights.emit_conv_backward_weights,
+    patch_transform.PatchTransform: patch_transform.emit_patch_transform,
     pool_backward.PoolArgmax: pool_backward.emit_pool_argmax,
     pool_backward.PoolBackward: pool_backward.emit_pool_backward,
     attention_backward.AttentionBackward: attention_backward.emit_attention_backward,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu.rules import conv, conv_backward, matmul, training
+from ferrule.backends.cpu.rules import conv, conv_backward, matmul, training, winograd_training
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.scatter import lower_scatter
 from ferrule.ir import Node
@@ -31,9 +31,9 @@ RULES: dict[type, LoweringRule] = {
     IntegerGemm: lower_integer_gemm,
     BlockProduct: matmul.lower_block_product,
     ops.MatMul: matmul.lower_matmul,
-    ops.Conv: conv.lower_conv,
+    ops.Conv: winograd_training.lower_conv,
     ops.Pool: conv.lower_pool,
-    ConvWeightGradient: conv_backward.lower_weight_gradient,
+    ConvWeightGradient: winograd_training.lower_weight_gradient,
     PoolWinners: conv_backward.lower_winners,
     Unpool: conv_backward.lower_unpool,
     ops.Scatter: lower_scatter,
