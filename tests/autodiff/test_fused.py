@@ -154,3 +154,14 @@ def test_winograd_with_weights_that_change(shape, before, after, sizes):
     result = [size if isinstance(size, int) else str(size) for size in convolution(x, w).shape]
     kernels = compare(convolution, convolution, [shape, w.shape, result], sizes)
     assert "Winograd" in kernels and "PatchTransform" in kernels and "ConvBackwardWeights" not in kernels
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_transposed_convolution_by_phases(seed):
+    random = np.random.default_rng(seed)
+    strides, window = (2, int(random.integers(1, 4))), random.integers(1, 5, 2).tolist()
+    before, after = (tuple(random.integers(-2, 3, 2).tolist()) for _ in range(2))
+    arrays = dict(zip("xw", draw((2, 3, 4, 5), (3, 17, *window)), strict=True))
+    x, w = (ferrule.parameter(name, "float32", array.shape) for name, array in arrays.items())
+    graph = ferrule.Graph([x, w], {"y": ops.ConvTranspose(strides, (1, 1), before, after)(x, w)})
+    assert_close(*(ferrule.compile(graph, device).run(arrays).values() for device in ("cpu", "reference")), 1e-5)

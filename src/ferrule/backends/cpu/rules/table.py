@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ferrule import ops
-from ferrule.backends.cpu.rules import conv, conv_backward, matmul, training, winograd_training
+from ferrule.backends.cpu.rules import conv, conv_backward, conv_transpose, matmul, training, winograd_training
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.scatter import lower_scatter
 from ferrule.ir import Node
@@ -22,6 +22,8 @@ def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
 
 
 def has_rule(node: Node) -> bool:
+    if isinstance(node.op, ops.ConvTranspose):
+        return conv_transpose.has_phases(node)
     return matmul.has_block_kernel(node) if isinstance(node.op, BlockProduct) else type(node.op) in RULES
 
 
@@ -32,6 +34,7 @@ RULES: dict[type, LoweringRule] = {
     BlockProduct: matmul.lower_block_product,
     ops.MatMul: matmul.lower_matmul,
     ops.Conv: winograd_training.lower_conv,
+    ops.ConvTranspose: conv_transpose.lower_conv_transpose,
     ops.Pool: conv.lower_pool,
     ConvWeightGradient: winograd_training.lower_weight_gradient,
     PoolWinners: conv_backward.lower_winners,
