@@ -8,7 +8,7 @@ from support.kernels import kernels_of
 import ferrule
 from ferrule import autodiff, ops
 from ferrule.ops.layers import MaskedAttention
-from ferrule.ops.training import BatchNormalize, CrossEntropy, Variance
+from ferrule.ops.training import BatchNormalize, CrossEntropy, Swish, Variance
 
 
 @pytest.fixture(autouse=True)
@@ -115,6 +115,11 @@ def test_norms(centered, axes):
 @pytest.mark.parametrize("approximate", [False, True])
 def test_gelu(approximate):
     compare(lambda x: ops.gelu(x * 3, approximate), lambda x: ops.Gelu(approximate).decompose(x * 3), [(50,)] * 2)
+
+
+@pytest.mark.parametrize("inputs", [1, 2])
+def test_swish(inputs):
+    compare(Swish(), lambda x, factor=1: x / (1 + ops.exp(-x)) * factor, [(50,)] * (inputs + 1))
 
 
 def test_cross_entropy():

@@ -28,6 +28,8 @@ from ferrule.ops.training import (
     CrossEntropy,
     GeluGradient,
     NormalizeGradient,
+    Swish,
+    SwishGradient,
     Variance,
 )
 from ferrule.ops.windows import Windowed
@@ -240,6 +242,10 @@ def _cross_entropy(op: CrossEntropy, index: int, g: Output, y: Output, logits: O
     return ops.cast(ops.where(op.is_label(logits, labels), shares - 1, shares) * at_least_float32(g), logits.dtype)
 
 
+def _swish(op: Swish, index: int, g: Output, y: Output, x: Output, *factor: Output) -> Output:
+    return op(x, g) if index else SwishGradient()(g * factor[0] if factor else g, x)
+
+
 def _variance(op: Variance, index: int, g: Output, y: Output, x: Output, center: Output) -> Output:
     if index:
         return (center - ops.reduce_mean(x, op.axes, keep=True)) * g * 2
@@ -281,5 +287,6 @@ RULES: dict[type, Callable[..., Output | Piece]] = {
     **dict.fromkeys([ops.Attention, MaskedAttention], _attention),
     CrossEntropy: _cross_entropy,
     Variance: _variance,
+    Swish: _swish,
     BatchNormalize: _batch_normalize,
 }

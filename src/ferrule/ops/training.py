@@ -9,7 +9,20 @@ from ferrule.ir import Output, TensorType
 from ferrule.ir.types import is_integer
 from ferrule.ops.checks import common_dtype, common_size, require, require_axes, require_broadcasts_to, require_float
 from ferrule.ops.composite import Composite
-from ferrule.ops.elementwise import at_least_float32, cast, equal, erf, exp, expm1, less, log1p, sqrt, tanh, where
+from ferrule.ops.elementwise import (
+    at_least_float32,
+    cast,
+    equal,
+    erf,
+    exp,
+    expm1,
+    less,
+    log1p,
+    sigmoid,
+    sqrt,
+    tanh,
+    where,
+)
 from ferrule.ops.indexing import take_along_axis
 from ferrule.ops.layers import HIDING, Attention, MaskedAttention, softmax
 from ferrule.ops.movement import broadcast_to, move_axis
@@ -99,6 +112,30 @@ class GeluGradient(Composite):
         else:
             curve, density = erf(wide * math.sqrt(0.5)), exp(wide * wide * -0.5) * (unit / 2)
         return cast(at_least_float32(gradient) * (curve * 0.5 + 0.5 + wide * density), x.dtype)
+
+
+@dataclass(frozen=True)
+class Swish(Composite):
+    """`x * sigmoid(x)`, times a `factor` of the same shape if there is one."""
+
+    def infer(self, x: TensorType, *factor: TensorType) -> TensorType:
+        require(len(factor) <= 1, "it takes at most one factor")
+        return _alike(factor[0] if factor else x, x)
+
+    def decompose(self, x: Output, factor: Output | None = None) -> Output:
+        return x * sigmoid(x) if factor is None else x * sigmoid(x) * factor
+
+
+@dataclass(frozen=True)
+class SwishGradient(Composite):
+    """The gradient of `x`, from that of `x * sigmoid(x)`."""
+
+    def infer(self, gradient: TensorType, x: TensorType) -> TensorType:
+        return _alike(gradient, x)
+
+    def decompose(self, gradient: Output, x: Output) -> Output:
+        share = sigmoid(x)
+        return gradient * (share * (1 + x * (1 - share)))
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,9 @@ from ferrule.ir import Graph, Output, parameter
 from ferrule.ir.node import ancestors
 from ferrule.ir.sizes import product
 from ferrule.nn.variables import Variable
+from ferrule.passes import swish
 from ferrule.passes.pipeline import recognize
+from ferrule.rewrite import rewrite
 from ferrule.train.objective import Objective
 from ferrule.train.optimizers import Optimizer
 from ferrule.train.ranks import Ranks
@@ -138,6 +140,7 @@ class Update:
         values = [*objective.report, *objective.trace.updates.values()]
         graph = Graph(self._inputs, {f"value {index}": value for index, value in enumerate(values)})
         recognize(graph)
+        rewrite(graph, swish.RULES)
         return graph.output_values[: len(objective.report)], graph.output_values[len(objective.report) :]
 
     def _mean(self, variable: Variable, gradient: Output, share: Output, finite: Output) -> Output:

@@ -15,7 +15,16 @@ from ferrule.lower.lowering import Lowering, LoweringRule
 from ferrule.lower.reductions import axes_last
 from ferrule.lower.steps import Store
 from ferrule.lower.views import Address, Buffer, View, dense_view, inverse, permuted, temporary
-from ferrule.ops.training import AttentionGradient, BatchNormalize, GeluGradient, NormalizeGradient, Variance
+from ferrule.ops.training import (
+    AttentionGradient,
+    BatchNormalize,
+    CrossEntropy,
+    GeluGradient,
+    NormalizeGradient,
+    Swish,
+    SwishGradient,
+    Variance,
+)
 
 
 def lower_norm_gradient(lowering: Lowering, node: Node) -> Formula | None:
@@ -88,5 +97,5 @@ def _recomputed(lowering: Lowering, node: Node) -> None:
 RULES: dict[type, LoweringRule] = {
     AttentionGradient: lower_attention_gradient,
     NormalizeGradient: lower_norm_gradient,
-    **dict.fromkeys([BatchNormalize, GeluGradient, Variance], _recomputed),
+    **dict.fromkeys([BatchNormalize, CrossEntropy, GeluGradient, Swish, SwishGradient, Variance], _recomputed),
 }
