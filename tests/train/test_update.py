@@ -2,8 +2,11 @@
 
 import numpy as np
 import pytest
+from support.kernels import kernels_of
 
-from ferrule import nn, ops, train
+import ferrule
+from ferrule import autodiff, nn, ops, train
+from ferrule.nn.variables import Trace, tracing
 
 RANDOM = np.random.default_rng(0)
 TOKENS, TARGETS = RANDOM.integers(0, 12, (22, 3)), RANDOM.normal(size=(22, 3, 2)).astype(np.float32)
@@ -62,3 +65,25 @@ def test_sparse_adam_touches_only_the_rows_used(device):
         expected[used] -= 0.1 * mean[used] / (1 - 0.9**count) / (np.sqrt(square[used] / (1 - 0.999**count)) + 1e-8)
         np.testing.assert_allclose(table.value, expected, atol=1e-5)
     assert all(len(result) < 40 for result in step.program.run(step.last_feeds()).values() if result.ndim)
+
+
+def test_a_spelt_out_transformer_gets_the_fused_gradients():
+    shapes = {"q": (16, 16), "k": (16, 16), "up": (16, 32), "gate": (16, 32), "down": (32, 16), "gain": (16,)}
+    w = {name: nn.Variable(RANDOM.normal(size=shape) / 4) for name, shape in shapes.items()}
+
+    def loss(x):
+        x = x + ops.softmax((x @ w["q"]()) @ ops.move_axis(x @ w["k"](), -1, -2) * 0.25) @ x
+        x = x / ops.sqrt(ops.reduce_mean(x * x, -1, keep=True) + 1e-5) * w["gain"]()
+        gate = x @ w["gate"]()
+        y = (gate * ops.sigmoid(gate) * ops.gelu(x @ w["up"]())) @ w["down"]()
+        return ops.reduce_mean(y * y)
+
+    data, x = RANDOM.normal(size=(2, 9, 16)).astype(np.float32), ferrule.parameter("x", "float32", (2, 9, 16))
+    with tracing(Trace()) as trace:
+        found = autodiff.gradients(loss(x), [trace.values[variable] for variable in w.values()])
+    gradients = ferrule.compile(ferrule.Graph([x], dict(zip(w, found, strict=True))), "reference").run({"x": data})
+    before, step = {name: w[name].value for name in w}, train.Step(loss, lambda y: y, train.SGD(1))
+    step(data)
+    for name in w:
+        np.testing.assert_allclose(before[name] - w[name].value, gradients[name], atol=1e-6)
+    assert {"AttentionBackward", "NormBackward"} <= set(kernels_of(step.program, step.last_feeds()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from ferrule.ir import Output, TensorType
 from ferrule.ir.types import is_integer
@@ -36,6 +37,20 @@ def _alike(gradient: TensorType, x: TensorType) -> TensorType:
     pairs = zip(x.shape, gradient.shape, strict=True)
     shape = tuple(common_size(*pair, "the gradient does not have the shape of the result") for pair in pairs)
     return TensorType(common_dtype(gradient, x), shape)
+
+
+@dataclass(frozen=True)
+class Recompute(Composite):
+    """`op` once more. It is not merged with the first, whose result then need not be kept."""
+
+    op: Composite
+
+    def infer(self, *inputs: TensorType) -> Any:
+        require(isinstance(self.op, Composite), "only a composite can be recomputed")
+        return self.op.infer(*inputs)
+
+    def decompose(self, *inputs: Output) -> Output:
+        return self.op(*inputs)
 
 
 @dataclass(frozen=True)

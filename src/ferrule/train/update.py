@@ -11,6 +11,7 @@ import numpy as np
 
 from ferrule import autodiff, ops
 from ferrule.autodiff.linear import self_adjoint
+from ferrule.autodiff.recompute import recompute_activations
 from ferrule.errors import GraphError
 from ferrule.ir import Graph, Output, parameter
 from ferrule.ir.node import ancestors
@@ -98,6 +99,7 @@ class Update:
         by_rows = writes_rows and not ranks and not accumulates
         lookups = [_lookups(trace.values[each], loss) if each.sparse and by_rows else [] for each in learnt]
         gradients, places = _gradients(loss, weights, lookups)
+        recompute_activations(report, gradients)
         if ranks:
             report, statistics, gradients = ranks.together([report, statistics, gradients])
 

@@ -44,7 +44,7 @@ RECORDS: dict[Word, Place] = {
     **_rows("ops.sparse", "Propagate"),
     **_rows("ops.state", "Append"),
     **_rows("ops.training", "AttentionGradient BatchNormalize CrossEntropy GeluGradient NormalizeGradient Variance"),
-    **_rows("ops.training", "Swish SwishGradient"),
+    **_rows("ops.training", "Recompute Swish SwishGradient"),
     **_rows("ops.windows", "Conv ConvTranspose Pool"),
     **_rows("formats.native.records", "Partial=bound_function Range=number_range"),
     **_rows("formats.onnx.forest", "Forest"),

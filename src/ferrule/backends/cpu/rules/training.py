@@ -21,6 +21,7 @@ from ferrule.ops.training import (
     CrossEntropy,
     GeluGradient,
     NormalizeGradient,
+    Recompute,
     Swish,
     SwishGradient,
     Variance,
@@ -97,5 +98,7 @@ def _recomputed(lowering: Lowering, node: Node) -> None:
 RULES: dict[type, LoweringRule] = {
     AttentionGradient: lower_attention_gradient,
     NormalizeGradient: lower_norm_gradient,
-    **dict.fromkeys([BatchNormalize, CrossEntropy, GeluGradient, Swish, SwishGradient, Variance], _recomputed),
+    **dict.fromkeys(
+        [BatchNormalize, CrossEntropy, GeluGradient, Recompute, Swish, SwishGradient, Variance], _recomputed
+    ),
 }
