@@ -1,12 +1,14 @@
 """Sizes that vary from batch to batch."""
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
+from support.kernels import kernels_of
 
 import ferrule
 from ferrule import nn, ops, train
-from ferrule.errors import FeedError
+from ferrule.errors import FeedError, FerruleError
 
 
 def tagger():
@@ -69,3 +71,32 @@ def test_a_size_that_the_code_depends_on_stays_fixed(function):
     np.testing.assert_array_equal(predictor(x[:, :, :2]), function(x[:, :, :2]))
     with pytest.raises(FeedError, match="must have 4"):
         predictor(x[:, :3])
+
+
+def test_a_files_attention_stays_blocked_at_any_length():
+    text = """
+    <ir_version: 9, opset_import: ["": 18]>
+    encoder (float[B, L, 2] x, float[B, 1, M] mask) => (float[B, L, 2] y)
+        <float[6, 2] table = {1, 0, 0, 1, 1, 1, 2, 0, 0, 2, 1, 2}, int64[1] zero = {0}> {
+        length = Shape <start = 1, end = 2> (x)
+        positions = Slice (table, zero, length)
+        sums = Add (x, positions)
+        sizes = Shape (sums)
+        rows = Reshape (sums, sizes)
+        turned = Transpose <perm = [0, 2, 1]> (rows)
+        scores = MatMul (rows, turned)
+        masked = Add (scores, mask)
+        weights = Softmax (masked)
+        y = MatMul (weights, rows)
+    }
+    """
+    graph = ferrule.load(onnx.parser.parse_model(text).SerializeToString())
+    model, twin = nn.Imported(graph), nn.Imported(graph)
+    step = train.Step(model, train.mse, train.SGD(0.5))
+    for length in (4, 6, 1):
+        x, mask = (np.random.default_rng(0).normal(size=size).astype("f") for size in ((2, length, 2), (2, 1, length)))
+        fixed = train.Step(twin, train.mse, train.SGD(0.5), dynamic=False, device="reference")
+        assert step((x, mask), x) == pytest.approx(fixed((x, mask), x), rel=1e-4)
+    assert step.compilations == 1 and "AttentionBackward" in kernels_of(step.program, step.last_feeds())
+    with pytest.raises(FerruleError):
+        step((x, np.zeros((2, 1, 3), "f")), x)

@@ -17,7 +17,7 @@ from ferrule.formats.variables import TRAINABLE, stored_array
 from ferrule.ir import Array, Graph, Node, Op, Output, Parameter, Result, Size, TensorType, Undecided
 from ferrule.ir.graph import bind_symbols
 from ferrule.ir.node import originating
-from ferrule.ir.sizes import Expression, Symbol, as_symbol, substitute
+from ferrule.ir.sizes import Call, Expression, Symbol, from_atom, substitute
 from ferrule.nn.activations import plain
 from ferrule.nn.lora import Adapter, LoRA
 from ferrule.nn.module import Module, matching
@@ -275,19 +275,28 @@ def _fitted(name: str, declared: Output, x: Any, sizes: dict[Symbol, Size]) -> O
         for wanted, size in pairs[1:]:
             if isinstance(wanted, int):
                 current_trace().settle(size)
-        # Sizes that the file says are equal are written alike.
-        shape = [wanted if isinstance(wanted, int) else _shared(wanted, size, sizes) for wanted, size in pairs]
-        x = ops.reshape(x, shape)
+        x = ops.reshape(x, [wanted if isinstance(wanted, int) else size for wanted, size in pairs])
         bind_symbols(declared.type, x.type, sizes)
     dtype = declared.type.dtype or x.dtype
     require(dtype.kind not in "iub" or x.dtype.kind != "f", f"the model's input {name!r} takes {dtype}, not floats")
     return ops.cast(x, dtype)
 
 
-def _shared(declared: Size, size: Size, sizes: Mapping[Symbol, Size]) -> Size:
-    key, examples = as_symbol(declared), current_trace().examples
-    earlier = size if key is None else sizes.get(key, size)
-    return earlier if substitute(earlier, examples) == substitute(size, examples) else size
+def _aligned(operands: list[Output]) -> list[Output]:
+    """Open sizes that are broadcast together, and were equal in the first batch, are written alike and must stay equal.
+
+    Exported position tables and masks would otherwise hide that attention's scores are square.
+    """
+    if not (examples := current_trace().examples) or not all(isinstance(x.type, TensorType) for x in operands):
+        return operands
+    places = {from_atom(symbol): place for place, symbol in enumerate(examples)}
+
+    def simplest(size: Size, axis: int) -> Size:
+        others = [x.shape[axis] for x in operands if x.rank >= -axis and isinstance(x.shape[axis], Expression)]
+        equal = [other for other in others if substitute(other, examples) == substitute(size, examples) != 1]
+        return min(equal, key=lambda other: places.get(other, len(places))) if size in equal else size
+
+    return [ops.reshape(x, [simplest(size, axis) for axis, size in enumerate(x.shape, -x.rank)]) for x in operands]
 
 
 def _low_rank_product(node: Node, sources: list[Output], adapters: Mapping[Output, Adapter]) -> Output | None:
@@ -322,17 +331,19 @@ def _applied(op: Op, sources: list[Output]) -> Sequence[Output]:
     if isinstance(op, Deferred):
         with suppress(Undecided):
             return [_cast_last(value) for value in op.expand(*sources)]
-    return Node(op, sources).outputs
+    return Node(op, _aligned(sources) if isinstance(op, ops.Elementwise) else sources).outputs
 
 
 def _rebuild(
     graph: Graph, values: dict[Output, Output], sizes: dict[Symbol, Size], adapters: Mapping[Output, Adapter]
 ) -> None:
     """Add to `values` a copy of each node that has none, built on the copies of its sources."""
+    # What the sizes that the file's broadcasts give have turned out to be.
+    broadcasts: dict[Call, Size] = {}
     for node in graph.nodes():
         if isinstance(node.op, Result) or all(output in values for output in node.outputs):
             continue
-        op, sources = node.op.with_sizes(sizes), [values[source] for source in node.sources]
+        op, sources = node.op.with_sizes(sizes, broadcasts), [values[source] for source in node.sources]
         if isinstance(op, Parameter) and op.default is not None:
             op = ops.Constant(op.default)
         with originating(node.origins):
@@ -342,3 +353,7 @@ def _rebuild(
             values[old] = new
             if op.opaque:
                 bind_symbols(old.type, new.type, sizes)
+            elif isinstance(op, ops.Elementwise):
+                for before, after in zip(old.shape, new.shape, strict=True):
+                    if isinstance(before, Expression) and isinstance(before.atom, Call):
+                        broadcasts[before.atom] = after
