@@ -224,3 +224,13 @@ def test_a_file_without_shapes_that_computes_sizes_in_floats():
     model = nn.Imported(ferrule.Graph(inputs, {"y": waiting(ops.matmul, flat, weight)}), "weight")
     twin, rows, y = nn.Variable(stored["weight"]), pattern((5, 2, 3), 3), pattern((5, 2), 4)
     assert descend(model, rows, y) == pytest.approx(descend(lambda x: nn.flatten(x) @ twin(), rows, y), rel=1e-5)
+
+
+def test_fixed_weights_that_are_held_narrow_come_back_as_they_were():
+    big = np.random.default_rng(0).integers(-64, 64, (256, 300)).astype(np.float32) / 1024
+    x, head = ferrule.parameter("x", "float32", ["n", 256]), pattern((300, 2), 1)
+    graph = ferrule.Graph([x], {"y": x @ ops.constant(big).named("big") @ ops.constant(head).named("head")})
+    model, twin, rows, y = nn.Imported(graph, "head"), nn.Variable(head), pattern((6, 256), 2), pattern((6, 2), 3)
+    assert descend(model, rows, y) == pytest.approx(descend(lambda x: x @ big @ twin(), rows, y), rel=1e-5)
+    for each in (model.graph(), graph):
+        np.testing.assert_array_equal(each.values()["big"].op.value, big, strict=True)

@@ -21,6 +21,7 @@ from ferrule.ir.sizes import Call, Expression, Symbol, from_atom, substitute
 from ferrule.nn.activations import plain
 from ferrule.nn.lora import Adapter, LoRA
 from ferrule.nn.module import Module, matching
+from ferrule.nn.narrowing import take_narrowed
 from ferrule.nn.variables import Variable, current_trace
 from ferrule.ops.checks import require
 from ferrule.ops.known import known
@@ -202,9 +203,10 @@ class Imported(Module):
         weights = {name: value for value, name in reversed(first_names.items())}
         _lift(graph, weights)
         by_name = graph.values()
+        self._narrowed = take_narrowed(graph, names)
         self._weights = {
-            name: Variable(_array(value), name=name, copy=False)
-            for name, value in weights.items()
+            name: Variable(_array(by_name[name]), name=name, copy=False)
+            for name in weights
             # A weight that has one name outside a loop and another inside trains under the outer.
             if name in by_name and name not in adapted
         }
@@ -235,9 +237,10 @@ class Imported(Module):
         for name, variable in self._weights.items():
             if by_name[name] not in values:
                 values[by_name[name]] = ops.cast(variable(), by_name[name].dtype)
+        values |= {by_name[name]: ops.cast(ops.Constant(x)(), np.float32) for name, x in self._narrowed.items()}
         adapters = {by_name[name]: adapter for name, adapter in self._adapters.items()}
         for weight, adapter in adapters.items():
-            values[weight] = ops.constant(_array(weight)) + ops.cast(adapter.change(), weight.dtype)
+            values[weight] = ops.Constant(_array(weight))() + ops.cast(adapter.change(), weight.dtype)
         _rebuild(graph, values, sizes, adapters)
         results = {name: values[by_name[name]] for name in self._outputs}
         return results if len(results) > 1 else next(iter(results.values()))
@@ -246,7 +249,7 @@ class Imported(Module):
         """The loaded graph with the present weights, adapters merged. Its inputs, outputs and names are as before."""
         graph = self._graph.copy()
         by_name = graph.values()
-        arrays = {name: variable.value for name, variable in self._weights.items()}
+        arrays = self._narrowed | {name: variable.value for name, variable in self._weights.items()}
         arrays |= {name: adapter.merged(_array(by_name[name])) for name, adapter in self._adapters.items()}
         trained = {by_name[name] for name in arrays}
         for value in by_name.values() if "onnx" in graph.metadata else ():
@@ -307,7 +310,7 @@ def _low_rank_product(node: Node, sources: list[Output], adapters: Mapping[Outpu
     weight = node.sources[1].node.sources[0] if is_turned else node.sources[1]
     if weight not in adapters or weight.rank != 2:
         return None
-    matrix = ops.constant(_array(weight))
+    matrix = ops.Constant(_array(weight))()
     return sources[0] @ (ops.transpose(matrix) if is_turned else matrix) + adapters[weight].product(
         sources[0], is_turned
     )
