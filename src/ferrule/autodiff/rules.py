@@ -162,6 +162,8 @@ def _cumulative(op: ops.Cumulative, index: int, g: Output, y: Output, x: Output)
 
 def _matmul(op: ops.MatMul, index: int, g: Output, y: Output, a: Output, b: Output) -> Output:
     if index == 0:
+        if type(b.op) is ops.Cast:  # Narrow weights stay narrow only if the product reads their cast itself.
+            return sum_to(g @ b.op(ops.move_axis(b.node.sources[0], -1, -2)), a.shape)
         return sum_to(g @ ops.move_axis(b, -1, -2), a.shape)
     if not all(size == 1 for size in b.shape[:-2]):
         return sum_to(ops.move_axis(a, -1, -2) @ g, b.shape)

@@ -334,6 +334,10 @@ def _applied(op: Op, sources: list[Output]) -> Sequence[Output]:
     if isinstance(op, Deferred):
         with suppress(Undecided):
             return [_cast_last(value) for value in op.expand(*sources)]
+    if isinstance(op, ops.Gather | ops.Transpose) and type(cast := sources[0].op) is ops.Cast:
+        stored = sources[0].node.sources[0]
+        if isinstance(stored.op, ops.Constant):  # Or all of it would be widened.
+            return [cast(op(stored, *sources[1:]))]
     return Node(op, _aligned(sources) if isinstance(op, ops.Elementwise) else sources).outputs
 
 
