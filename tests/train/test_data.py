@@ -60,6 +60,7 @@ def test_iterables_of_batches():
     expected, pairs, model = losses(ROWS, shuffle=False), Loader(lambda x, y: [x, y]), nn.Dense(3)
     assert losses(pairs, None, model, validation=pairs) == expected
     assert losses(Loader(lambda x, y: {"x": x, "labels": y}), "labels") == expected
+    assert losses(list(pairs), None) == expected
     assert losses(lambda: iter(pairs), None) == expected and losses(iter(pairs), None, epochs=1) == expected[:1]
     options = {"loss": train.cross_entropy, "device": "reference"}
     assert train.evaluate(model, pairs, **options) == pytest.approx(train.evaluate(model, ROWS, LABELS, **options))

@@ -234,3 +234,27 @@ def test_fixed_weights_that_are_held_narrow_come_back_as_they_were():
     assert descend(model, rows, y) == pytest.approx(descend(lambda x: x @ big @ twin(), rows, y), rel=1e-5)
     for each in (model.graph(), graph):
         np.testing.assert_array_equal(each.values()["big"].op.value, big, strict=True)
+
+
+@pytest.mark.parametrize(("sign", "trained"), [(1, "w"), (-1, "w_1")])
+def test_each_branch_trains_its_own_weight(sign, trained, tmp_path):
+    text = """
+    <ir_version: 9, opset_import: ["": 18]>
+    branches (float[N, 2] x) => (float[N, 2] y) <float zero = {0}> {
+        total = ReduceSum <keepdims = 0> (x)
+        condition = Greater (total, zero)
+        y = If (condition) <
+            then_branch = yes () => (float[N, 2] c) <float[2] w = {1, 2}> { c = Mul (x, w) },
+            else_branch = no () => (float[N, 2] d) <float[2] w = {3, 4}> { d = Mul (x, w) }
+        >
+    }
+    """
+    model = nn.Imported(ferrule.load(onnx.parser.parse_model(text).SerializeToString()))
+    before = {name: variable.value.tolist() for name, variable in model.variables().items()}
+    assert before == {"w": [1, 2], "w_1": [3, 4]}
+    w, x, y = nn.Variable(before[trained]), sign * abs(pattern((6, 2), 1)), pattern((6, 2), 2)
+    assert descend(model, x, y) == pytest.approx(descend(lambda x: x * w(), x, y), rel=1e-5)
+    assert [name for name, each in model.variables().items() if each.value.tolist() != before[name]] == [trained]
+    ferrule.save(model.graph(), tmp_path / "tuned.onnx")
+    (output,) = onnxruntime.InferenceSession(tmp_path / "tuned.onnx").run(None, {"x": x})
+    np.testing.assert_allclose(output, x * w.value, atol=1e-5)

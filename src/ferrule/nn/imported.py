@@ -175,9 +175,9 @@ class Imported(Module):
             raise GraphError(f"Imported takes a Graph, not {type(graph).__name__}; read a file with ferrule.load first")
         self._graph = graph = graph.copy()
         if "onnx" in graph.metadata:
-            from ferrule.formats.onnx.hoisting import hoist_weights
+            from ferrule.formats.onnx.hoisting import expose_weights
 
-            hoist_weights(graph)
+            expose_weights(graph)
         values = graph.values()
         self._outputs = graph.output_names if outputs is None else [outputs] if isinstance(outputs, str) else [*outputs]
         for name in self._outputs:

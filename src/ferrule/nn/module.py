@@ -87,22 +87,24 @@ class Module:
 
         If `dynamic`, every size that the weights allow is open. By default that is so if sizes varied in training.
         """
-        if example is not None:
-            self.remember(Signature(self, normalized(example, "the example")[0]))
-        signature = self._known_signature()
-        if dynamic is None:
-            dynamic = example is None and signature.has_varied
+        signature = (
+            self._known_signature() if example is None else Signature(self, normalized(example, "the example")[0])
+        )
+        dynamic = signature.has_varied if dynamic is None else dynamic
         call = first_call(lambda signature, trace: Call(self, signature, trace), signature, Trace(seed=0), dynamic)
-        self._signature = call.signature
+        if example is not None:
+            self._signature = call.signature
         for variable, name in names_of(self, call.trace.values).items():
             call.trace.values[variable].named(name).rt_info[TRAINABLE] = variable.trainable
         return Graph(call.inputs, named_outputs(call.results), type(self).__name__)
 
-    def remember(self, signature: Signature) -> None:
-        """Take note of the form of the data, for `graph` and `feeds`."""
-        if (earlier := self._signature) is not None and earlier.structure == signature.structure:
-            signature.has_varied |= earlier.has_varied or earlier.shapes != signature.shapes
-        self._signature = signature
+    def remember(self, signature: Signature, trains: bool) -> None:
+        """Take note of the form of the data, for `graph` and `feeds`. A step's goes on noting what it is fed."""
+        if (earlier := self._signature) is None or earlier.structure != signature.structure:
+            self._signature = signature
+        elif trains:
+            signature.has_varied = earlier.has_varied or earlier.shapes != signature.shapes
+            self._signature = signature
 
     def check_columns(self, columns: Mapping[str, list[str]], trains: bool) -> None:
         """Tables must keep their columns and categories, in order, or the weights would meet other features."""

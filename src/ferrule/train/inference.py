@@ -117,7 +117,7 @@ def predict(
     model: Model, inputs: Any, *, batch_size: int = 256, device: str = "cpu", threads: int | None = None
 ) -> Any:
     """The model's outputs for all samples: an array, or if their sizes vary a list with an array for each."""
-    return Predictor(model, dynamic=is_stream(inputs), device=device, threads=threads)(inputs, batch_size)
+    return Predictor(model, dynamic=is_stream(inputs, model), device=device, threads=threads)(inputs, batch_size)
 
 
 def evaluate(
@@ -132,5 +132,7 @@ def evaluate(
     threads: int | None = None,
 ) -> dict[str, float]:
     """The loss and the metrics, as means over all samples whatever the batch size."""
-    evaluator = Evaluator(model, loss, metrics, False, is_stream(inputs), device=device, threads=threads)
+    evaluator = Evaluator(
+        model, loss, metrics, False, is_stream(inputs, model, targets), device=device, threads=threads
+    )
     return evaluator(data_set(model, inputs, targets), batch_size, Ranks())

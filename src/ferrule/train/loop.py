@@ -57,14 +57,15 @@ def fit(
     is written after every epoch, and resumed from if it is there. Under MPI, `batch_size` is each rank's.
     """
     options: dict[str, Any] = {"metrics": metrics, "seed": seed, "device": device, "distributed": distributed}
-    step = Step(model, loss, optimizer, accumulate=accumulate, dynamic=is_stream(inputs), threads=threads, **options)
+    options["dynamic"] = is_stream(inputs, model, targets)
+    step = Step(model, loss, optimizer, accumulate=accumulate, threads=threads, **options)
     samples, team, epochs = data_set(model, inputs, targets, True), step.team, whole_number(epochs, "epochs", 0)
     batch_size, held_out = whole_number(batch_size, "batch_size", 1), _held_out(model, validation, targets)
     for stream in (samples, held_out):
         if isinstance(stream, Stream):
             stream.require_passes(epochs)
     threads = team.threads if threads is None else threads
-    evaluator = Evaluator(model, loss, metrics, True, is_stream(validation), device=device, threads=threads)
+    evaluator = Evaluator(model, loss, metrics, True, isinstance(held_out, Stream), device=device, threads=threads)
     objective = step.build(*samples.example())
     if held_out is not None:
         objective.flatten(*held_out.example())  # A mistake in its structure shows now, not after an epoch.
@@ -128,8 +129,8 @@ def fit(
 
 
 def _held_out(model: Model, validation: Any, targets: Any) -> Samples | Stream | None:
-    if is_stream(validation):
-        return data_set(model, validation, targets if isinstance(targets, str) else None)
+    if is_stream(validation, model, key := targets if isinstance(targets, str) else None):
+        return data_set(model, validation, key)
     if validation is not None and not (isinstance(validation, tuple) and len(validation) == 2):
         raise FeedError("validation must be a pair, (inputs, targets), or an iterable of batches")
     return None if validation is None else data_set(model, *validation)

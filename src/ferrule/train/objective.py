@@ -224,7 +224,7 @@ def objective_for(
         )
     objective = first_call(partial(Objective, model, targets, loss, metrics), Signature(model, inputs), trace, dynamic)
     if isinstance(model, Module):
-        model.remember(objective.signature)
+        model.remember(objective.signature, trace.training)
     return objective
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,9 +15,26 @@ from ferrule.train.batching import Batch, Flatten, Samples, check_columns
 from ferrule.train.ranks import Ranks
 
 
-def is_stream(data: Any) -> bool:
+def is_stream(data: Any, model: Any, targets: Any = None) -> bool:
+    if _is_batch_list(model, data, targets):
+        return True
     is_samples = isinstance(data, list | tuple | Mapping | str | bytes | range) or hasattr(data, "shape")
     return not is_samples and not hasattr(data, "__array__") and (isinstance(data, Iterable) or callable(data))
+
+
+def _is_batch_list(model: Any, data: Any, targets: Any) -> bool:
+    """A list holds samples, unless its rows have the targets' key, or more arrays than the model takes."""
+    if not isinstance(data, list) or not data or not callable(model):
+        return False
+    if isinstance(first := data[0], Mapping):
+        return isinstance(targets, str)
+    if targets is not None or not isinstance(first, list | tuple) or not all(getattr(x, "shape", ()) for x in first):
+        return False
+    try:
+        inspect.signature(model).bind(*first)
+    except TypeError:
+        return len(first) > 1
+    return False
 
 
 def _as_parts(data: Any) -> Any:
@@ -93,7 +111,9 @@ class Stream:
 
 
 def data_set(model: Any, inputs: Any, targets: Any, trains: bool = False) -> Samples | Stream:
-    if is_stream(inputs):
+    if is_stream(inputs, model, targets):
         return Stream(inputs, targets, model, trains)
+    if any(kind.__module__.startswith("torch.utils.data") for kind in type(inputs).__mro__):
+        raise FeedError(f"{type(inputs).__name__} gives single samples; pass a DataLoader of it")
     check_columns(model, inputs, targets, trains)
     return Samples((inputs, targets))

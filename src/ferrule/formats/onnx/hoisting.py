@@ -1,7 +1,9 @@
-"""Bringing out the weights that are stored in the bodies of ONNX nodes which wait to be built."""
+"""Bringing out the weights that are stored in the bodies of ONNX nodes, so that they can train."""
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,24 +12,43 @@ import numpy as np
 
 from ferrule.formats.onnx.importer import Application
 from ferrule.formats.onnx.records import GraphRecord, NodeRecord
-from ferrule.ir import Array, Graph, Node
+from ferrule.ir import Array, Graph, Node, Op
 from ferrule.ir.node import originating
 from ferrule.ops.opaque import Control, Deferred
 from ferrule.ops.sources import Constant
 
 
-def hoist_weights(graph: Graph) -> bool:
-    """In place, make them named constants that those nodes capture. Returns whether there were any."""
-    changed = False
+def expose_weights(graph: Graph) -> None:
+    """In place, make each weight in a branch or a loop a constant with a name of its own."""
+    values = graph.values()
+    _expose(graph, {value.op: name for name, value in values.items() if isinstance(value.op, Constant)}, set(values))
+
+
+def _expose(graph: Graph, names: dict[Op, str], taken: set[str]) -> None:
     for node in graph.nodes():
-        op = node.op
-        if isinstance(op, Control):
-            regions = tuple(region.copy() for region in op.regions)
-            if sum(map(hoist_weights, regions)):
-                node.op, changed = replace(op, regions=regions), True
-        elif isinstance(op, Deferred) and isinstance(op.expand, Application):
-            changed |= _hoist(node, op, op.expand)
-    return changed
+        if isinstance(op := node.op, Deferred) and isinstance(op.expand, Application):
+            _hoist(node, op, op.expand)
+    for node in graph.nodes():
+        if isinstance(op := node.op, Constant) and op.value.dtype.kind == "f" and op.value.ndim:
+            _name(node, names, taken)
+    for node in graph.nodes():
+        if isinstance(op := node.op, Control):
+            node.op = replace(op, regions=(regions := tuple(region.copy() for region in op.regions)))
+            for region in regions:
+                _expose(region, names, taken)
+
+
+def _name(node: Node, names: dict[Op, str], taken: set[str]) -> None:
+    """Nodes that share an op are one weight. Bodies have scopes of their own, so equal names may be other weights."""
+    tensor, origin = node.tensors[0], next(iter(node.origins), "")
+    if node.op not in names:
+        if not (found := re.match(r'initializer "(.*)"$|Constant "(.*?)"|(Constant node \d+)', origin)):
+            return
+        stem = next(iter(tensor.names), None) or found[found.lastindex or 0]
+        names[node.op] = next(name for n in itertools.count() if (name := f"{stem}_{n}" if n else stem) not in taken)
+        taken.add(names[node.op])
+        tensor.names = []
+    tensor.names = tensor.names or [names[node.op]]
 
 
 def _bodies(node: NodeRecord) -> Iterator[GraphRecord]:
@@ -58,7 +79,7 @@ def _without(node: NodeRecord, names: Mapping[str, Array]) -> NodeRecord:
     return replace(node, attributes=attributes)
 
 
-def _hoist(node: Node, op: Deferred, application: Application) -> bool:
+def _hoist(node: Node, op: Deferred, application: Application) -> None:
     old, bodies = application.node, list(_bodies(application.node))
     # A name that means two things among the bodies cannot be captured by all of them.
     meanings = Counter(old.captures)
@@ -66,7 +87,7 @@ def _hoist(node: Node, op: Deferred, application: Application) -> bool:
         meanings.update([*body.initializers, *(name for inner in body.nodes for name in inner.outputs)])
     weights = {name: array for body in bodies for name, array in _stored(body).items() if meanings[name] == 1}
     if not weights:
-        return False
+        return
     new, given = _without(old, weights), iter(node.sources)
     values = [next(given) if present else None for present in application.present]
     captured = dict(zip(old.captures, values[len(old.inputs) :], strict=True))
@@ -81,4 +102,3 @@ def _hoist(node: Node, op: Deferred, application: Application) -> bool:
         copy = Node(replace(op, expand=expand, deciding=deciding), sources)
     for before, after in zip(node.outputs, copy.outputs, strict=True):
         before.replace(after)
-    return True
