@@ -22,6 +22,7 @@ from ferrule.nn.activations import plain
 from ferrule.nn.lora import Adapter, LoRA
 from ferrule.nn.module import Module, matching
 from ferrule.nn.narrowing import take_narrowed
+from ferrule.nn.ports import BATCH
 from ferrule.nn.variables import Variable, current_trace
 from ferrule.ops.checks import require
 from ferrule.ops.known import known
@@ -292,7 +293,7 @@ def _aligned(operands: list[Output]) -> list[Output]:
     """
     if not (examples := current_trace().examples) or not all(isinstance(x.type, TensorType) for x in operands):
         return operands
-    places = {from_atom(symbol): place for place, symbol in enumerate(examples)}
+    places: dict[Size, int] = {from_atom(symbol): place for place, symbol in enumerate(examples)}
 
     def simplest(size: Size, axis: int) -> Size:
         others = [x.shape[axis] for x in operands if x.rank >= -axis and isinstance(x.shape[axis], Expression)]
@@ -300,6 +301,16 @@ def _aligned(operands: list[Output]) -> list[Output]:
         return min(equal, key=lambda other: places.get(other, len(places))) if size in equal else size
 
     return [ops.reshape(x, [simplest(size, axis) for axis, size in enumerate(x.shape, -x.rank)]) for x in operands]
+
+
+def _if_not_empty(size: Size) -> Size:
+    """`size`, given that the data's open sizes are not 0. ONNX's Reshape gives 0 a meaning that hides equal sizes."""
+    if not isinstance(size, Expression) or not (examples := current_trace().examples):
+        return size
+    own = [symbol for symbol in size.symbols if symbol in examples or symbol == Symbol(BATCH)]
+    raised = substitute(size, {symbol: from_atom(symbol) + 1 for symbol in own})
+    simpler = substitute(raised, {symbol: from_atom(symbol) - 1 for symbol in own})
+    return simpler if len(str(simpler)) < len(str(size)) else size
 
 
 def _low_rank_product(node: Node, sources: list[Output], adapters: Mapping[Output, Adapter]) -> Output | None:
@@ -334,6 +345,8 @@ def _applied(op: Op, sources: list[Output]) -> Sequence[Output]:
     if isinstance(op, Deferred):
         with suppress(Undecided):
             return [_cast_last(value) for value in op.expand(*sources)]
+    if isinstance(op, ops.Reshape):
+        op = op.map_sizes(_if_not_empty)
     if isinstance(op, ops.Gather | ops.Transpose) and type(cast := sources[0].op) is ops.Cast:
         stored = sources[0].node.sources[0]
         if isinstance(stored.op, ops.Constant):  # Or all of it would be widened.
