@@ -56,7 +56,10 @@ def test_the_header_has_the_statuses_of_the_code(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('g (float[2, 2] x) => (float y) { ["volume"] y = Det(x) }', "host ops.*Det.*volume"),
+        (
+            'g (float[2, 2] x) => (float[2, 2] y) { ["spell"] s = Cast<to = 8>(x) y = Cast<to = 1>(s) }',
+            "host ops.*Cast.*spell",
+        ),
         ("g (string[2] words, float[2] x) => (float[2] y) { y = Neg(x) }", "input 'words' is string"),
         ("g (float[] x) => (float[] y) { y = Neg(x) }", "rank of the input 'x'.*--shape"),
     ],

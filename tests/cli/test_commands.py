@@ -161,7 +161,7 @@ def test_host_ops_and_sequences_are_shown(command):
     text = "g (float[4] x) => (seq(float[?]) parts) { u = Unique(x) parts = SequenceConstruct(u, x) }"
     onnx.save(model(text), "host.onnx")
     printed = command("run host.onnx -i x=[2,1,2,1] -o out.npz")
-    assert re.search("host ops +Unique", printed) and "parts/0  float32[2]  [1, 2]" in printed
+    assert re.search("host ops +SequenceConstruct", printed) and "parts/0  float32[2]  [1, 2]" in printed
     assert np.load("out.npz")["parts/1"].tolist() == [2, 1, 2, 1]
 
 

@@ -18,10 +18,20 @@ from ferrule.ops.checks import broadcast_shapes
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.elementwise import RelaxedCast, at_least_float32
 from ferrule.ops.indexing import indices_along_axis
-from ferrule.ops.layers import LogSoftmax
+from ferrule.ops.layers import LogSoftmax, MaskedAttention
 from ferrule.ops.movement import positions, with_size
 from ferrule.ops.recurrence import recur
 from ferrule.ops.sparse import Propagate
+from ferrule.ops.training import (
+    AttentionGradient,
+    BatchNormalize,
+    CrossEntropy,
+    GeluGradient,
+    NormalizeGradient,
+    Swish,
+    SwishGradient,
+    Variance,
+)
 from ferrule.ops.windows import Windowed
 
 # Movement
@@ -152,6 +162,8 @@ def _cumulative(op: ops.Cumulative, index: int, g: Output, y: Output, x: Output)
 
 def _matmul(op: ops.MatMul, index: int, g: Output, y: Output, a: Output, b: Output) -> Output:
     if index == 0:
+        if type(b.op) is ops.Cast:  # Narrow weights stay narrow only if the product reads their cast itself.
+            return sum_to(g @ b.op(ops.move_axis(b.node.sources[0], -1, -2)), a.shape)
         return sum_to(g @ ops.move_axis(b, -1, -2), a.shape)
     if not all(size == 1 for size in b.shape[:-2]):
         return sum_to(ops.move_axis(a, -1, -2) @ g, b.shape)
@@ -218,14 +230,37 @@ def _log_softmax(op: LogSoftmax, index: int, g: Output, y: Output, x: Output) ->
 
 
 def _normalize(op: ops.Normalize, index: int, g: Output, y: Output, x: Output) -> Output:
-    def mean(value: Output) -> Output:
-        return ops.reduce_mean(value, op.axes, keep=True)
+    return NormalizeGradient(op.axes, op.epsilon, op.centered)(g, x)
 
-    g, y, wide = map(at_least_float32, (g, y, x))
-    along = y * mean(g * y)
-    if op.centered:
-        g, wide = g - mean(g), wide - mean(wide)
-    return ops.cast((g - along) * (1 / ops.sqrt(mean(wide * wide) + op.epsilon)), x.dtype)
+
+def _attention(op: ops.Attention, index: int, g: Output, y: Output, *inputs: Output) -> Output:
+    """Not for the mask, whose gradient is as large as the scores, and comes from the decomposition."""
+    gradient = AttentionGradient(op.scale, isinstance(op, MaskedAttention), index)(g, *inputs)
+    return sum_to(gradient, inputs[index].shape)
+
+
+def _cross_entropy(op: CrossEntropy, index: int, g: Output, y: Output, logits: Output, labels: Output) -> Output:
+    shares = ops.softmax(at_least_float32(logits))
+    return ops.cast(ops.where(op.is_label(logits, labels), shares - 1, shares) * at_least_float32(g), logits.dtype)
+
+
+def _swish(op: Swish, index: int, g: Output, y: Output, x: Output, *factor: Output) -> Output:
+    return op(x, g) if index else SwishGradient()(g * factor[0] if factor else g, x)
+
+
+def _variance(op: Variance, index: int, g: Output, y: Output, x: Output, center: Output) -> Output:
+    if index:
+        return (center - ops.reduce_mean(x, op.axes, keep=True)) * g * 2
+    return BatchNormalize()(x, center, g * 2 / product(x.shape[axis] for axis in op.axes), ops.constant(0, x.dtype))
+
+
+def _batch_normalize(op: BatchNormalize, index: int, g: Output, y: Output, *inputs: Output) -> Output:
+    x, center, gain, _ = inputs
+    if index == 0:
+        return g * gain
+    if index == 1:  # Summed first, which shares the pass with the bias's gradient.
+        return sum_to(-sum_to(g, broadcast_shapes(center.shape, gain.shape)) * gain, center.shape)
+    return sum_to(g * (x - center) if index == 2 else g, inputs[index].shape)
 
 
 RULES: dict[type, Callable[..., Output | Piece]] = {
@@ -250,4 +285,10 @@ RULES: dict[type, Callable[..., Output | Piece]] = {
     ops.Softmax: _softmax,
     LogSoftmax: _log_softmax,
     ops.Normalize: _normalize,
+    ops.Gelu: lambda op, index, g, y, x: GeluGradient(op.approximate)(g, x),
+    **dict.fromkeys([ops.Attention, MaskedAttention], _attention),
+    CrossEntropy: _cross_entropy,
+    Variance: _variance,
+    Swish: _swish,
+    BatchNormalize: _batch_normalize,
 }

@@ -68,7 +68,9 @@ def compile_model(source: Source, has_state: bool, device: Cpu, request: Request
             raise unknown_name("input", name, declared)
     check_shapes(declared, shapes)
     rows = source.interface.metadata["state"] if has_state else []
-    links = [Link(input, output, InputType(*type), axis) for input, output, type, axis in rows]
+    links = [Link(input, output, InputType(*type), *rest) for input, output, type, *rest in rows]
+    if skipping := [link.output for link in links if link.skips_empty]:
+        raise UnsupportedError(f"a branch leaves the state {skipping[0]!r} empty; feed it by hand in place of state=")
     growing = {link.input: link.marker for link in links if link.axis is not None}
     request = replace(request, shapes={name: shape for name, shape in shapes.items() if name not in growing})
     fed = {*shapes, *(link.input for link in links)}

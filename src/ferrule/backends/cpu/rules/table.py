@@ -5,7 +5,7 @@ from __future__ import annotations
 from ferrule import ops
 from ferrule.backends.cpu.routines.selection import lower_true_first
 from ferrule.backends.cpu.routines.sorting import lower_arg_sort
-from ferrule.backends.cpu.rules import conv, conv_backward, matmul
+from ferrule.backends.cpu.rules import conv, conv_backward, conv_transpose, matmul, training, winograd_training
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.block_product import has_block_kernel, lower_block_product
 from ferrule.backends.cpu.rules.scatter import lower_scatter
@@ -26,18 +26,22 @@ def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
 
 
 def has_rule(node: Node) -> bool:
+    if isinstance(node.op, ops.ConvTranspose):
+        return conv_transpose.has_phases(node)
     return has_block_kernel(node) if isinstance(node.op, BlockProduct) else type(node.op) in RULES
 
 
 RULES: dict[type, LoweringRule] = {
     **COMMON_RULES,
+    **training.RULES,
     IntegerGemm: lower_integer_gemm,
     BlockProduct: lower_block_product,
     IntegerBlockProduct: lower_block_product,
     ops.MatMul: matmul.lower_matmul,
-    ops.Conv: conv.lower_conv,
+    ops.Conv: winograd_training.lower_conv,
+    ops.ConvTranspose: conv_transpose.lower_conv_transpose,
     ops.Pool: conv.lower_pool,
-    ConvWeightGradient: conv_backward.lower_weight_gradient,
+    ConvWeightGradient: winograd_training.lower_weight_gradient,
     PoolWinners: conv_backward.lower_winners,
     Unpool: conv_backward.lower_unpool,
     ops.Scatter: lower_scatter,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,12 +14,12 @@ from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.backends.cpu.rules.operands import packed_constant
 from ferrule.ir import Array, Output, Shape
-from ferrule.ir.sizes import hint, product
+from ferrule.ir.sizes import fixed, hint, product
 from ferrule.ir.types import FLOAT32
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.steps import Store
-from ferrule.lower.views import View
+from ferrule.lower.views import Address, View
 from ferrule.lower.windows import WindowAxis, window_axes
 
 # With fewer channels on either side, the transforms cost more than they save.
@@ -56,14 +57,36 @@ def _with_layers(view: View, groups: int) -> View:
     return view.split(4, groups, view.shape[4] // groups).transposed((4, 0, 1, 2, 3, 5))
 
 
+def _checked_axes(op: ops.Conv, source: View, window: Sequence[int]) -> list[WindowAxis]:
+    """A patch may overhang the last result, so its taps are checked even where no padding is."""
+    return [replace(x, extent=n) for x, n in zip(window_axes(op, source, window), source.shape[1:], strict=False)]
+
+
+def emit_on_planes(
+    lowering: Lowering,
+    op: ops.Conv,
+    source: View,
+    result: View,
+    panels: tuple[View, View],
+    gains: Address,
+    tile: MicroTile,
+) -> None:
+    """`panels` are the transformed weights and the direct ones."""
+    depth = fixed(panels[1].shape[-2]) // 9
+    slides = _checked_axes(op, source, (depth * op.groups // fixed(source.shape[-1]), 3, 3)[-len(op.strides) :])
+    slides = [WindowAxis(1, 1, 1, 0, None, 0), *slides][-3:]
+    zeros = constant_view(np.zeros(depth, FLOAT32)).address
+    block = min(max(lowering.device.busy_bytes // (winograd.POINTS * depth * 4 * tile.rows), -(-16 // tile.rows)), 5)
+    store, source = Store.plain(_with_layers(result, op.groups)), _with_layers(source, op.groups)
+    lowering.emit(winograd.Winograd(store, source, (*slides,), zeros, *panels, gains, tile.fetching(), block))
+
+
 def emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: Array, result: View) -> None:
     source, groups, (outputs, depth, *window) = lowering.view(formula, contiguous=-1), op.groups, weights.shape
     tile = choose_tile(lowering.device.target, GemmTypes.plain(FLOAT32), outputs // groups)
     zeros, gains = (
         constant_view(x).address for x in (np.zeros(depth, FLOAT32), winograd.channel_gains(weights, groups))
     )
-    # A patch may overhang the last result, so its taps are checked even where no padding is.
-    slides = [replace(x, extent=n) for x, n in zip(window_axes(op, source, window), source.shape[1:], strict=False)]
     if (axis := _line_axis(op, (*window,))) is not None:
         order = [*(other for other in range(len(window) + 1) if other != axis + 1), axis + 1, len(window) + 1]
         weights = weights.reshape(outputs, depth, -1)
@@ -71,10 +94,18 @@ def emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: A
         direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 1, 0).reshape(-1, outputs), "direct")
         points = winograd_1d.segments_of(window[axis])[1] + winograd.RESULTS - 1
         block = min(max(lowering.device.busy_bytes // (points * depth * 4 * tile.rows), 3), 8)
-        operands = source.transposed(order), slides[axis], zeros, packed, direct, gains, tile.fetching(), block
+        operands = (
+            source.transposed(order),
+            _checked_axes(op, source, window)[axis],
+            zeros,
+            packed,
+            direct,
+            gains,
+            tile.fetching(),
+            block,
+        )
         return lowering.emit(winograd_1d.Winograd1d(Store.plain(result.transposed(order)), *operands))
-    if len(window) == 2:
-        weights, slides = weights[:, :, None], [WindowAxis(1, 1, 1, 0, None, 0), *slides]
+    weights = weights[:, :, None] if len(window) == 2 else weights
 
     def flat(w: Array) -> Array:
         return winograd.by_tap(w, groups).reshape(groups, -1, outputs // groups)
@@ -84,12 +115,4 @@ def emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: A
 
     packed = packed_constant(lowering, weights, tile, transformed, ("winograd", groups))
     direct = packed_constant(lowering, weights, tile, flat, ("direct", groups))
-    block = min(
-        max(
-            lowering.device.busy_bytes // (winograd.POINTS * slides[0].taps * depth * 4 * tile.rows),
-            -(-16 // tile.rows),
-        ),
-        5,
-    )
-    store, source = Store.plain(_with_layers(result, groups)), _with_layers(source, groups)
-    lowering.emit(winograd.Winograd(store, source, (*slides,), zeros, packed, direct, gains, tile.fetching(), block))
+    emit_on_planes(lowering, op, source, result, (packed, direct), gains, tile)
