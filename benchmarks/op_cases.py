@@ -256,7 +256,7 @@ def layers() -> Iterator[Case]:
     yield Case("DFT", f(200, 512, 1), None, s(1))
     yield Case("STFT", f(1, 48_000, 1), s(160), Stored(u(400)))
     yield from (Case(f"{kind}Window", np.array(1024)) for kind in ("Hann", "Hamming", "Blackman"))
-    yield Case("MelWeightMatrix", *map(np.array, (80, 512, 16000, np.float32(0), np.float32(8000))))
+    yield Case("MelWeightMatrix", *map(s, (80, 512, 16000, 0.0, 8000.0)))
     yield from (Case(f"Random{kind}", shape=TOKENS, opset=21) for kind in ("Normal", "Uniform"))
     yield from (Case(f"Random{kind}Like", f(*TOKENS), opset=21) for kind in ("Normal", "Uniform"))
     yield Case("Multinomial", f(8, 32_000), sample_size=1, opset=21)
@@ -340,6 +340,43 @@ def fused() -> Iterator[Case]:
         **contrib,
     )
     yield Case("RotaryEmbedding", f(1, 8, 512, 64), np.arange(512)[None], w(512, 32), w(512, 32), **contrib)
+
+
+def rarer() -> Iterator[Case]:
+    contrib, old = {"domain": MICROSOFT}, {"opset": 9}
+    yield from (
+        Case(op, f(*TOKENS), alpha=0.3, beta=2.0, **old) for op in ("Affine", "ParametricSoftplus", "ScaledTanh")
+    )
+    yield Case("Scale", f(*TOKENS), scale=0.3, **old)
+    yield Case("ImageScaler", f(1, 3, 416, 416), bias=[1.0, 2.0, 3.0], **old)
+    yield Case("Crop", f(*IMAGE), border=[4] * 4, **old)
+    yield Case("DynamicSlice", f(*IMAGE), s([8, 8]), s([99, 99]), s([2, 3]), **old)
+    yield Case("CDist", f(200, 64), w(2000, 64), metric="sqeuclidean", **contrib)
+    pads = s([1] * 4)
+    yield Case("ConvTransposeWithDynamicPads", f(1, 64, 32, 32), w(64, 64, 4, 4), pads, strides=[2, 2], **contrib)
+    crops = f(1, 256, 50, 50), boxes(100) / 600, i(1, 100, dtype=np.int32), s([7, 7], np.int32)
+    yield Case("CropAndResize", *crops, **contrib)
+    yield Case("ExpandDims", f(*IMAGE), s(0, np.int32), **contrib)
+    yield Case("Inverse", f(500, 4, 4), **contrib)
+    yield Case("UnfoldTensor", f(8, 16_000), size=400, step=160, **contrib)
+    yield Case("MurmurHash3", i(99_999, 100_000, dtype=np.int32), **contrib)
+    yield Case("NhwcMaxPool", byte(1, 112, 112, 64), kernel_shape=[3, 3], strides=[2, 2], **contrib)
+    yield Case("MatMulInteger16", i(99, 128, 256, dtype=np.int16), Stored(i(99, 256, 256, dtype=np.int16)), **contrib)
+    blocks = {"K": 1024, "N": 1024, "block_size": 64, "quant_type": 1, **contrib}
+    yield Case("MatMulBnb4", f(1, 1024), Stored(byte(1 << 19)), w(1 << 14), **blocks)
+    routed, gated = (f(64, 512), f(64, 8)), {"k": 2, "activation_type": "swiglu", "swiglu_fusion": 1, **contrib}
+    yield Case("MoE", *routed, w(8, 1024, 512), None, w(8, 512, 512), **gated)
+    experts = Stored(byte(8, 1024, 256)), w(8, 1024), None, Stored(byte(8, 512, 256)), w(8, 512)
+    yield Case("QMoE", *routed, *experts, expert_weight_bits=4, **gated)
+    yield Case("GatedAdd", f(*TOKENS), f(*TOKENS), f(4, 256, 1), **contrib)
+    yield Case("GatedRMSNorm", f(*TOKENS), w(128), f(*TOKENS), **contrib)
+    yield Case("LinearAttentionGate", f(4, 512, 32), w(32), w(32), f(4, 512, 32), outputs=2, **contrib)
+    heads, gates = [f(1, 256, 8, 64) / 8 for _ in range(3)], (-u(1, 256, 8), u(1, 256, 8), f(1, 8, 64, 64))
+    yield Case("GatedDeltaNet", *heads, None, *gates, outputs=2, **contrib)
+    angles = i(512, 3, 1, 512), w(512, 32), w(512, 32)
+    yield Case("MRotaryEmbedding", f(1, 8, 512, 64), *angles, mrope_section=[8, 12, 12], num_heads=8, **contrib)
+    cached = f(1, 1, 512), f(1, 8, 1500, 64), f(1, 8, 1500, 64)
+    yield Case("DecoderMaskedMultiHeadAttention", *cached, num_heads=8, **contrib)
 
 
 def forest(prefix: str, targets: int, trees: int = 200, depth: int = 6) -> dict:
@@ -437,8 +474,11 @@ FAMILIES: list[Callable[[], Iterator[Case]]] = [
     layers,
     quantized,
     fused,
+    rarer,
     tabular,
     objects,
 ]
 # These do no work of their own. `service.py` and the latency benchmark's silero_vad have branches and loops.
 UNTIMED = {"If", "Loop", "Scan", "Optional", "OptionalGetElement", "OptionalHasElement", "SequenceEmpty"}
+# Copies between devices, and an op that ONNX Runtime runs only on a cache that is bound in place.
+UNTIMED |= {"MemcpyFromHost", "MemcpyToHost", "SparseAttention"}

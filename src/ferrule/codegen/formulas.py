@@ -77,6 +77,9 @@ class RowEvaluator:
             value = builder.vector([pointer[scattered.lane(lane) + lane * stride] for lane in range(lanes)])
         elif load.strides[-1] in (0, 1):
             value = pointer.load(lanes if stride else 1)
+        elif load.strides[-1] == 2 and lanes > 2:  # The second load overlaps the first, so as not to pass the end.
+            picked = [2 * lane + (2 * lane >= lanes) for lane in range(lanes)]
+            value = pointer.load(lanes).pick(picked, (pointer + (lanes - 1)).load(lanes))
         elif load.strides[-1] == -1:
             value = (pointer + (1 - lanes)).load(lanes).pick(range(lanes)[::-1])
         elif lanes > 1 and _is_zero_or_one(load.strides[-1]):

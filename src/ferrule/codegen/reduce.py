@@ -132,7 +132,7 @@ def emit_row_normalize(kernel: RowNormalize, emitter: Emitter) -> None:
     (rows, (width,)), store, (source,) = regroup([len(kernel.source.shape) - 1, 1], kernel.store, kernel.source)
     lanes, count = emitter.target.lanes(dtype.itemsize), emitter.size(width)
     kept = emitter.scratch(dtype, width)
-    work = formula_cost(source) + formula_cost(store.epilogue) + (12 if kernel.kind == "softmax" else 3)
+    work = formula_cost(source) + formula_cost(store.epilogue) + (12 if "softmax" in kernel.kind else 3)
     with emitter.each_unit(rows, work * ceil_divide(width, lanes) + 40) as position:
         row = RowEvaluator(emitter, source, position)
 
@@ -146,6 +146,17 @@ def emit_row_normalize(kernel: RowNormalize, emitter: Emitter) -> None:
         def squared(value: Value) -> Value:
             return value * value
 
+        if kernel.kind == "log_softmax":  # As in the op's decomposition, the largest terms are counted apart.
+            top = fold_row(emitter, "maximum", dtype, count, lambda i, n: keep(i, row.compute(i, n)))
+
+            def smaller_term(start: Any, width: int) -> Value:
+                shifted = keep(start, (kept + start).load(width) - top)
+                return builder.select(shifted.equals(0), 0, maths.exp_of_negative(shifted))
+
+            total = fold_row(emitter, "add", dtype, count, smaller_term)
+            ties = fold_row(emitter, "add", dtype, count, lambda i, n: (kept + i).load(n).equals(0).to(dtype))
+            shift, writer = maths.log1p(total + (ties - 1)), EpilogueWriter(emitter, store, position)
+            return emitter.each_vector(count, lanes, lambda i, n: writer.write(i, n, (kept + i).load(n) - shift))
         if kernel.kind == "softmax":
             top = fold_row(emitter, "maximum", dtype, count, lambda i, n: keep(i, row.compute(i, n)))
             total = fold_row(

@@ -72,11 +72,12 @@ def cast(x: Value, dtype: DType) -> Value:
     if x.dtype.kind == "f" and dtype.kind in "iu":
         wide = dtype if dtype.itemsize >= 4 else INT32
         name = f"llvm.fpto{'s' if wide.kind == 'i' else 'u'}i.sat.{mangled(wide, x.lanes)}.{mangled(x.dtype, x.lanes)}"
-        if wide != INT32 or x.dtype != FLOAT32:
+        if wide.kind != "i" or x.dtype != FLOAT32 or (wide != INT32 and x.lanes == 1):
             return builder.call(name, (wide, x.lanes), x).to(dtype)
         # The same by hand, since LLVM would take these one lane at a time.
-        inside = builder.select(x.differs(x), 0, builder.least(builder.greatest(x, -(2.0**31)), 2.0**31 - 128))
-        return builder.select(x >= 2.0**31, 2**31 - 1, inside.to(INT32)).to(dtype)
+        end = 2 ** (8 * wide.itemsize - 1)
+        inside = builder.select(x.differs(x), 0, builder.least(builder.greatest(x, -end), end - (end >> 24)))
+        return builder.select(x >= end, end - 1, inside.to(wide)).to(dtype)
     if x.dtype == FLOAT64 and dtype == FLOAT16:
         # Rounding twice goes wrong near a tie, unless the first rounding leaves a trace of what it dropped.
         near = x.to(FLOAT32)
@@ -117,7 +118,7 @@ def _divide(a: Value, b: Value) -> Value:
 
 def _remainder(a: Value, b: Value) -> Value:
     if a.dtype.kind == "f":
-        return maths.from_library("fmod", a, b)
+        return maths.fmod(a, b) if a.lanes > 1 and a.builder.target.is_x86 else maths.from_library("fmod", a, b)
     return a.binary("srem", _without_overflow(b)) if a.dtype.kind == "i" else a.binary("urem", b)
 
 

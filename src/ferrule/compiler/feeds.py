@@ -51,6 +51,8 @@ def as_argument(name: str, type: Type | InputType, value: Any) -> Any:
 
 
 def _as_tensor(name: str, dtype: DType | None, value: Any) -> Any:
+    if type(value) is np.ndarray and value.dtype is dtype:
+        return row_major(value)
     if isinstance(value, DeviceArray):
         if dtype is not None and value.dtype != dtype:
             raise _wrong_element_type(name, dtype, value)

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from ferrule.backends.reference import interpret
-from ferrule.backends.reference.interpreter import check_promise
 from ferrule.errors import FerruleError
 from ferrule.formats.native import open_native
 from ferrule.ir import Graph, TensorType
-from ferrule.ir.types import SHORT_FLOATS, type_of
+from ferrule.ir.types import SHORT_FLOATS
 from ferrule.ops.indexing import Gather
 from ferrule.ops.opaque import Control, Host
 from ferrule.ops.sources import Constant
@@ -34,7 +35,7 @@ def _direct(graph: Graph) -> HostFunction | None:
     function, is_all_fed = op.function if isinstance(op, Host) else lambda *x: (op.evaluate(*x),), fed == node.sources
     # Native code trusts the sizes that a result was promised to have.
     promises = [(n, x.type) for n, x in enumerate(node.outputs) if isinstance(x.type, TensorType) and op.opaque]
-    promises = [(n, type) for n, type in promises if any(isinstance(size, int) for size in type.shape)]
+    fixed = [(n, axis, size) for n, type in promises for axis, size in enumerate(type.shape) if isinstance(size, int)]
 
     def call(arguments: Sequence[Any], should_stop: StopTest, trace: Trace | None) -> Sequence[Any]:
         given = iter(arguments)
@@ -42,8 +43,9 @@ def _direct(graph: Graph) -> HostFunction | None:
             results = function(*(arguments if is_all_fed else [next(given) if x is None else x for x in stored]))
         except (FerruleError, MemoryError):
             return interpret(graph, arguments)  # It says where.
-        for number, type in promises:
-            check_promise(node, type, type_of(results[number]))
+        for number, axis, size in fixed:
+            if np.shape(results[number])[axis : axis + 1] != (size,):
+                return interpret(graph, arguments)
         return results
 
     return call if op.pure else None

@@ -110,6 +110,61 @@ def log(x: Value) -> Value:
     return builder.select((x > 0) & (x < math.inf), result, special)
 
 
+def expm1(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return from_library("expm1", x)
+    builder = x.builder
+    near_zero = builder.multiply_add(x * x, polynomial(x, [1 / math.factorial(n) for n in range(2, 10)]), x)
+    return builder.select(x.equals(0), x, builder.select(builder.intrinsic("fabs", x) < 0.5, near_zero, exp(x) - 1))
+
+
+def log1p(x: Value) -> Value:
+    if x.dtype != FLOAT32:
+        return from_library("log1p", x)
+    builder, rounded = x.builder, x + 1
+    # The second term makes up for the rounding of the sum.
+    result = builder.select((x > -1) & (x < 2.0**24), log(rounded) + (x - (rounded - 1)) / rounded, log(rounded))
+    return builder.select(rounded.equals(1), x, result)
+
+
+def _angle(rise: Value, run: Value) -> Value:
+    """The angle of a point in the first quadrant. It is measured from the nearest multiple of 45 degrees."""
+    builder, slope = rise.builder, math.tan(math.pi / 8)
+    is_flat, is_steep = rise <= run * slope, run <= rise * slope
+    top = builder.select(is_flat, rise, builder.select(is_steep, -run, rise - run))
+    ratio = top / builder.select(is_flat, run, builder.select(is_steep, rise, rise + run))
+    series = polynomial(square := ratio * ratio, [(-1) ** n / (2 * n + 1) for n in range(1, 9)])
+    start = builder.select(is_steep, math.pi / 2, builder.constant(math.pi / 4, FLOAT32))
+    return builder.multiply_add(ratio * square, series, ratio) + builder.select(is_flat, 0, start)
+
+
+def _inverse_wave(name: str) -> Callable[[Value], Value]:
+    def inverse(x: Value) -> Value:
+        if x.dtype != FLOAT32:
+            return from_library(name, x)
+        builder, size = x.builder, x.builder.intrinsic("fabs", x)
+        other = builder.alike(1, x)[0] if name == "atan" else builder.intrinsic("sqrt", (1 - size) * (1 + size))
+        if name != "acos":
+            return builder.intrinsic("copysign", _angle(size, other), x)
+        angle = _angle(other, size)
+        return builder.select(x < 0, math.pi - angle, angle)
+
+    return inverse
+
+
+def fmod(a: Value, b: Value) -> Value:
+    """Float64 holds the quotient and the product exactly, unless the quotient is huge."""
+    if a.dtype != FLOAT32:
+        return from_library("fmod", a, b)
+    builder, (a, b) = a.builder, a.builder.alike(a, b)
+    quotient = builder.intrinsic("trunc", a.to(FLOAT64) / b.to(FLOAT64))
+    rest = (a.to(FLOAT64) - quotient * b.to(FLOAT64)).to(FLOAT32)
+    result = builder.variable(builder.intrinsic("copysign", rest, a))
+    with builder.when(builder.any(~(builder.intrinsic("fabs", quotient) < 2.0**24) | rest.differs(rest)), rarely=True):
+        result.value = from_library("fmod", a, b)
+    return result.value
+
+
 def _wave(name: str, phase: float) -> Callable[[Value], Value]:
     def wave(x: Value) -> Value:
         if x.dtype != FLOAT32:
@@ -142,7 +197,10 @@ def from_library(name: str, *operands: Value) -> Value:
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "exp": exp,
+    "expm1": expm1,
     "log": log,
+    "log1p": log1p,
+    **{name: _inverse_wave(name) for name in ("asin", "acos", "atan")},
     "sigmoid": sigmoid,
     "erf": erf,
     "tanh": tanh,

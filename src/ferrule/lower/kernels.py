@@ -27,7 +27,7 @@ class Reduction(Kernel):
 
 @dataclass(frozen=True)
 class RowNormalize(Kernel):
-    """Softmax ("softmax"), layer norm ("center") or RMS norm ("scale") along the last axis."""
+    """Softmax ("softmax"), layer norm ("center") or RMS norm ("scale") along the last axis. CPUs have "log_softmax"."""
 
     label = "RowNormalize"
 

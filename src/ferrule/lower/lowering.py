@@ -18,7 +18,7 @@ from ferrule.ir.types import INT64, NATIVE_TYPES, is_float, is_integer
 from ferrule.lower.factored import Factored, factored
 from ferrule.lower.formula import ErrorSite, Formula, Load, apply
 from ferrule.lower.markers import Marker, Register
-from ferrule.lower.steps import SHORTEST_RUN, Kernel, Pointwise, Step, Store
+from ferrule.lower.steps import SHORTEST_RUN, Kernel, Pointwise, Step, Store, gathers_across
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
 from ferrule.ops.sources import Iota, ShapeOf, Sizes
@@ -130,6 +130,8 @@ class Lowering:
     def write(self, formula: Formula, view: View) -> None:
         """Emit a pointwise step that stores a formula into a view of the same shape."""
         if 0 not in view.shape:
+            if gathers_across(Store(formula, view)):
+                formula = Formula.of(self.stored(formula))
             self.emit(Pointwise(Store(formula, view)))
 
     def stored(self, formula: Formula, order: Sequence[int] | None = None, slack: int = 0) -> View:
@@ -297,6 +299,8 @@ class Lowering:
                 return self.broadcast(inputs[0], shape)
             case ops.Slice():
                 return inputs[0].sliced(op.axis, op.start, op.count, op.step)
+            case ops.Gather() if (repeated := self._repeated(inputs, op.axis, shape)) is not None:
+                return repeated
             case ops.Gather():
                 selection = shape[op.axis : len(shape) - (len(inputs[0].shape) - op.axis - len(inputs) + 1)]
                 if 0 in inputs[0].shape[op.axis : op.axis + len(inputs) - 1]:
@@ -307,6 +311,17 @@ class Lowering:
             case ops.Concat():
                 return self._concat(inputs, op.axis, shape)
         return None
+
+    def _repeated(self, inputs: Sequence[Formula], axis: int, shape: Shape) -> Formula | None:
+        """A gather that repeats each element of the fastest axis is a copy, which shuffles whole vectors."""
+        (source, index, *others), size = inputs, inputs[0].shape[axis]
+        places = None if others or source.natural_order()[-1] != axis else self.constant_array(index)
+        if places is None or not isinstance(size, int) or not 0 < size < places.size or places.ndim != 1:
+            return None
+        if not np.array_equal(places, np.arange(size).repeat(count := places.size // size)):
+            return None
+        single = Formula.of(self.view(source)).split(axis, size, 1)
+        return self.reshaped(single.broadcast((*shape[:axis], size, count, *shape[axis + 1 :])), shape)
 
     def _sizes(self, values: Shape, shape: Shape) -> Formula:
         if len(values) == 1:

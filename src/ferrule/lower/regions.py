@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 from typing import Any
 
-from ferrule.ir import Node, Output, Parameter, Size, TensorType
+from ferrule.ir import Graph, Node, Output, Parameter, Size, TensorType
 from ferrule.ir.node import originating
 from ferrule.ir.sizes import (
     Symbol,
@@ -21,7 +21,7 @@ from ferrule.ir.sizes import (
     larger,
     product,
 )
-from ferrule.ir.types import BOOL, INT64
+from ferrule.ir.types import BOOL, INT32, INT64
 from ferrule.lower import markers
 from ferrule.lower.control import Branch, HostCall, Iterate, ReadSizes, Region
 from ferrule.lower.formula import Apply, ErrorSite, Formula, Load
@@ -30,6 +30,8 @@ from ferrule.lower.routines import Routine, lower_routine
 from ferrule.lower.steps import Kernel, Plan, Pointwise, Step, fuse_epilogues, leaves, symbols_of
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, temporary
 from ferrule.ops.recurrence import Recurrence
+from ferrule.ops.sources import Constant
+from ferrule.rewrite import rewrite
 
 
 def lower(region: Region, rules: Mapping[type, LoweringRule], device: Any) -> Plan:
@@ -189,10 +191,24 @@ def _lower_recurrence(lowering: Lowering, node: Node) -> list[Formula | None]:
     sequences = [lowering.view(formula) for formula in inputs[op.states : op.states + op.sequences]]
     arguments = [Formula.of(_entry(view, trip)) for view in (*histories, *sequences)]
     arguments += [_stored(lowering, formula) for formula in inputs[len(arguments) :]]
-    parameters = [Parameter("", TensorType(formula.dtype, formula.shape))() for formula in arguments]
+    parameters = [Parameter(str(n), TensorType(x.dtype, x.shape))() for n, x in enumerate(arguments)]
     lowering.formulas.update(zip(parameters, arguments, strict=True))
+    with originating(node.origins):
+        # Integer weights are shown as constants, so that the device can find its integer GEMMs in the cell.
+        weights = {
+            n: x.op()
+            for n, x in enumerate(node.sources)
+            if n >= op.states + op.sequences and isinstance(x.op, Constant) and x.dtype == INT32
+        }
+        results = op.cell(*(weights.get(n, parameter) for n, parameter in enumerate(parameters)))
+        if weights:
+            rewrite(
+                cell := Graph(parameters, {str(n): x for n, x in enumerate(results)}),
+                getattr(lowering.device, "cell_rules", ()),
+            )
+            results = cell.output_values
     with _loop(lowering, histories[0].shape[0] - 1, next(iter(trip.symbols)), histories), originating(node.origins):
-        for formula, history in zip(lowering.walk(op.cell(*parameters), parameters), histories, strict=True):
+        for formula, history in zip(lowering.walk(results, parameters), histories, strict=True):
             _write(lowering, formula, _entry(history, trip + 1))
     lowering.emit(markers.Next())
     return [Formula.of(history) for history in histories]

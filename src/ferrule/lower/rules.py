@@ -14,6 +14,7 @@ from ferrule.lower.reductions import axes_last, reduced
 from ferrule.lower.steps import Store
 from ferrule.lower.views import dense_view, inverse, permuted, temporary
 from ferrule.ops.integer import ScaleAndShift
+from ferrule.ops.layers import LogSoftmax
 from ferrule.ops.state import Append
 
 
@@ -30,16 +31,18 @@ def lower_reduce(lowering: Lowering, node: Node) -> Formula:
 
 def lower_row_normalize(lowering: Lowering, node: Node) -> Formula | None:
     op, source, value = node.op, _widened(lowering, node), node.output()
-    assert isinstance(op, ops.Softmax | ops.Normalize)
-    axes = (op.axis,) if isinstance(op, ops.Softmax) else op.axes
+    assert isinstance(op, ops.Softmax | LogSoftmax | ops.Normalize)
+    axes = op.axes if isinstance(op, ops.Normalize) else (op.axis,)
     order, innermost = axes_last(source, axes)
     shape, rank = permuted(value.shape, order), len(order) - len(axes)
     if not innermost:
         return None  # The decomposition's reductions put the other axes in the lanes.
     rows = lowering.reshaped(source.transposed(order), (*shape[:rank], product(shape[rank:])))
     result = temporary(source.dtype, rows.shape)
-    if isinstance(op, ops.Softmax):
-        lowering.emit(RowNormalize(Store.plain(result), rows, "softmax"))
+    if not isinstance(op, ops.Normalize):
+        lowering.emit(
+            RowNormalize(Store.plain(result), rows, "softmax" if isinstance(op, ops.Softmax) else "log_softmax")
+        )
     else:
         lowering.emit(RowNormalize(Store.plain(result), rows, "center" if op.centered else "scale", op.epsilon))
     return Formula.of(dense_view(result.address.buffer, shape).transposed(inverse(order))).cast(value.dtype)

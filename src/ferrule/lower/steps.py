@@ -202,8 +202,8 @@ def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
     """Two pointwise steps that compute were kept apart on purpose. A copy is fused unless that spoils vector loads."""
     if not isinstance(first, Pointwise):
         return not _goes_across(joined)
-    if joined.copied is not None:
-        return True
+    if joined.copied is not None or gathers_across(joined):
+        return joined.copied is not None
     if first.store.copied is None and second.store.copied is None:
         return False
     order = memory_order(joined.view.shape, joined.view.strides)
@@ -211,6 +211,16 @@ def _is_worth_joining(first: Kernel, second: Pointwise, joined: Store) -> bool:
     shape, merged = coalesced(permuted(joined.view.shape, order), strides)
     gaps = sum(max(abs(hint(each[-1])) - 1, 0) for each in merged)
     return hint(shape[-1]) >= SHORTEST_RUN and gaps <= MOST_GAPS
+
+
+def gathers_across(store: Store) -> bool:
+    """Whether a pointwise step would gather single elements of rows that, stored in their own order, load whole."""
+    shape, strides, formula = store.view.shape, store.view.strides, store.epilogue
+    if not any(load.indexed for load in formula.loads) or hint(product(shape)) < LEAST_TRANSPOSED:
+        return False
+    natural = [axis for axis in formula.natural_order() if shape[axis] != 1]
+    is_in_rows = bool(natural) and any(load.indexed and load.strides[natural[-1]] == 1 for load in formula.loads)
+    return is_in_rows and strides[natural[-1]] != 1 and 1 in strides and hint(shape[natural[-1]]) >= SHORTEST_RUN
 
 
 def _goes_across(store: Store) -> bool:

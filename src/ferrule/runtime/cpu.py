@@ -26,12 +26,14 @@ LEAST_RECYCLED_BYTES = 32 << 10
 BLOCKS_A_RESULT = 2
 GUARD_BYTES, GUARD_PATTERN = 256, 0xFD
 
-_BUDGET = int(Frame.BUDGET)
+_BUDGET, _POSITION = int(Frame.BUDGET), int(Frame.POSITION)
 # The count of references to a block that only its spare holds. Every view of a result refers to the block.
 _UNUSED = sys.getrefcount((_spare := (np.empty(0), 0))[0])
 
 
 class CpuExecutable(Executable):
+    has_own_memory = False
+
     def __init__(self, artifact: Artifact, threads: int) -> None:
         super().__init__(artifact)
         self.image, self.pool, self.threads = LoadedImage(artifact.image), shared_pool(), threads
@@ -51,7 +53,13 @@ class CpuExecutable(Executable):
             registers: Any = (*arguments, *[make() for make in work.makers], *self.spare)
             work.slots[_BUDGET] = SIGNAL_BUDGET
             if status := self.runner(work.address, self.artifact.start, registers):
-                self.resume(Run(work, registers := list(registers)), work.slots[Frame.POSITION], status)
+                run = Run(work, registers := list(registers))
+                while status in self.handlers:
+                    handler, details = self.handlers[status]
+                    handler(self, run, *details)
+                    status = self.runner(work.address, work.slots[_POSITION], tuple(registers))
+                if status:
+                    self.resume(run, work.slots[_POSITION], status)
         finally:
             self.release(work)
         return self.results(registers)

@@ -22,7 +22,7 @@ from ferrule.errors import DivisionError, LimitError, RunError, ShapeError, inde
 from ferrule.runtime.abi import FAILED_ASSERTION, FAILED_ON_VALUE, Frame, Status
 from ferrule.runtime.artifact import Artifact, Port, StepRecord
 from ferrule.runtime.pool import load_scheduler
-from ferrule.runtime.values import content_digest, copied, dtype_named, is_array, on_host, row_major
+from ferrule.runtime.values import content_digest, dtype_named, is_array, on_host, row_major, unshared
 
 # Cycles of work between two looks at `should_stop`, and between two chances for Python to handle a signal.
 STOP_BUDGET, SIGNAL_BUDGET, NO_BUDGET = 1 << 23, 1 << 27, 1 << 62
@@ -84,7 +84,7 @@ class Workspace:
         self.last_run = 0
 
 
-@dataclass
+@dataclass(slots=True)
 class Run:
     work: Workspace
     registers: list[Any]
@@ -94,6 +94,9 @@ class Run:
 
 class Executable(ABC):
     """Any number of threads may call it at once."""
+
+    # Whether values may be `DeviceArray`s.
+    has_own_memory = True
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
@@ -108,6 +111,8 @@ class Executable(ABC):
         self.steps = {step.position: (number, step) for number, step in enumerate(artifact.steps)}
         self.forms = [port.dtype and (len(port.shape), dtype_named(port.dtype)) for port in artifact.inputs]
         self.size_slots = [slot for port in artifact.inputs for slot in port.shape]
+        events = enumerate(artifact.events, Status.EVENTS)
+        self.handlers = {status: (getattr(type(self), f"_on_{name}"), details) for status, (name, *details) in events}
         self.spare = [None] * (artifact.registers - len(artifact.inputs) - len(artifact.outputs))
         self.idle: list[Workspace] = []
         self.runs = 0
@@ -185,8 +190,8 @@ class Executable(ABC):
         slots[_BUDGET] = 0 if run.trace is not None else budget if should_stop is None else STOP_BUDGET
         while status:
             if status >= Status.EVENTS:
-                name, *details = self.artifact.events[status - Status.EVENTS]
-                getattr(self, f"_on_{name}")(run, *details)
+                handler, details = self.handlers[status]
+                handler(self, run, *details)
             elif status == Status.NEEDS_WORKERS:
                 self.start_workers()
             elif status == Status.FAILED:
@@ -198,7 +203,7 @@ class Executable(ABC):
             position = slots[_POSITION]
 
     def results(self, registers: Sequence[Any]) -> list[Any]:
-        return [copied(registers[n]) if is_shared else registers[n] for n, is_shared in self.artifact.results]
+        return [unshared(registers, n) if is_shared else registers[n] for n, is_shared in self.artifact.results]
 
     def step_info(self, work: Workspace) -> StepInfo:
         """Of the kernel that ran last."""
@@ -259,13 +264,13 @@ class Executable(ABC):
         run.registers[port[0]] = self._maker(run.work, Port(*port))()
 
     def _on_host(self, run: Run, number: int, arguments: list[int], ports: list[list[Any]]) -> None:
-        (kind, label, _), start = self.artifact.graphs[number], time.perf_counter()
-        given = [run.registers[register] for register in arguments]
-        results = self.host_functions[number](
-            given if kind == "late" else list(map(on_host, given)), run.should_stop, run.trace
-        )
+        (kind, label, _), start, registers = self.artifact.graphs[number], time.perf_counter(), run.registers
+        given = [registers[register] for register in arguments]
+        if kind != "late" and self.has_own_memory:
+            given = list(map(on_host, given))
+        results = self.host_functions[number](given, run.should_stop, run.trace)
         for (register, dtype, shape, _), value in zip(ports, results, strict=True):
-            run.registers[register] = value = row_major(value)
+            registers[register] = value = row_major(value)
             if dtype is None:
                 continue
             if not is_array(value) or (value.dtype, len(value.shape)) != (dtype_named(dtype), len(shape)):

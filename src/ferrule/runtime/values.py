@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import sys
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -34,8 +36,12 @@ class DeviceArray(ABC):
         """Overwrite the entries from `start` on along one axis."""
 
 
+# Asking whether these are of an abstract class is slow.
+_CONTAINERS = (list, dict, np.ndarray)
+
+
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | DeviceArray)
+    return isinstance(value, np.ndarray) or (type(value) not in _CONTAINERS and isinstance(value, DeviceArray))
 
 
 def on_host(value: Any) -> Any:
@@ -52,7 +58,29 @@ def row_major(value: Any) -> Any:
 def copied(value: Any) -> Any:
     if isinstance(value, list):
         return [copied(item) for item in value]
-    return value.copy() if isinstance(value, np.ndarray) else copy.copy(value)
+    return value.copy() if isinstance(value, np.ndarray | dict) else copy.copy(value)
+
+
+def _references(holder: Sequence[Any], index: int) -> int:
+    return sys.getrefcount(holder[index])
+
+
+_ONLY_HOLDER = _references([object()], 0)
+
+
+def unshared(holder: Sequence[Any], index: int) -> Any:
+    """`holder[index]`, or a copy if anything else can reach it or its memory, as an input or a weight might."""
+    if _references(holder, index) > _ONLY_HOLDER or type(value := holder[index]) not in _CONTAINERS:
+        return copied(holder[index])
+    if type(value) is list:
+        if value and type(value[0]) is dict and max(map(sys.getrefcount, value)) <= _ONLY_HOLDER:
+            return value
+        return [unshared(value, number) for number in range(len(value))]
+    return (
+        copied(value)
+        if isinstance(value, np.ndarray) and not (value.flags.owndata and value.flags.writeable)
+        else value
+    )
 
 
 def content_digest(value: Any) -> str:

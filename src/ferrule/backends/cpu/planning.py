@@ -23,7 +23,7 @@ from ferrule.passes.block_weights import keep_block_weights_narrow
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, integer_product_of_variables, quantized_product
 from ferrule.passes.requantize import requantize_in_one_step
-from ferrule.rewrite import rewrite
+from ferrule.rewrite import Rule, rewrite
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ class Machine:
     # What a kernel may keep busy of a core's second-level cache. The rest is for what streams through.
     busy_bytes: int
     tuning: Tuning
+    cell_rules: tuple[Rule, ...] = (integer_product,)
     weights: Weights = field(default_factory=Weights)
 
 

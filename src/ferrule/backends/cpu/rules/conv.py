@@ -12,6 +12,7 @@ from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
 from ferrule.backends.cpu.packing import pad_axis
 from ferrule.backends.cpu.rules.matmul import emit_gemm, gemm_tile, snug_tile
 from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
+from ferrule.backends.cpu.rules.planar import planar_window
 from ferrule.backends.cpu.rules.winograd import emit_winograd, suits_winograd
 from ferrule.ir import Array, Node, Shape
 from ferrule.ir.sizes import fixed, product
@@ -63,6 +64,8 @@ def lower_pool(lowering: Lowering, node: Node) -> Formula:
     """Windows that overlap much are pooled along one axis at a time."""
     op, (pixels, shape) = node.op, _pixels(lowering, node)
     assert isinstance(op, ops.Pool)
+    if (planar := planar_window(lowering, node, op.window, op.combine)) is not None:
+        return planar
     overlaps = [taps / stride for taps, stride in zip(op.window, op.strides, strict=True)]
     axes = range(len(overlaps))
     is_separable = math.prod(overlaps) > sum(overlaps) + TAPS_IN_A_PASS
@@ -84,6 +87,8 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
     if 0 in (outputs, depth, *window):
         return Formula.filled(value.shape, 0, value.dtype)
     if depth == 1 and op.groups > 1 and outputs <= FEW_FILTERS * op.groups:
+        if (planar := planar_window(lowering, node, window, "add", lowering.formulas[node.sources[1]])) is not None:
+            return planar
         dtype = register_type(value.dtype)
         taps = lowering.reshaped(lowering.formulas[node.sources[1]], (outputs, math.prod(window))).transposed((1, 0))
         array = lowering.constant_array(taps)

@@ -8,7 +8,7 @@ from ferrule.backends.cpu.kernels.segments import BuildSegments, SegmentReduce
 from ferrule.ir import Node
 from ferrule.ir.sizes import hint, product
 from ferrule.ir.types import INT64, is_float, register_type
-from ferrule.lower.formula import Formula, counting
+from ferrule.lower.formula import Formula, Load, counting
 from ferrule.lower.lowering import Lowering
 from ferrule.lower.scatter import ScatterOperands
 from ferrule.lower.steps import Store
@@ -16,6 +16,7 @@ from ferrule.lower.views import dense_view, temporary
 
 # Narrower rows are scattered in less time than it takes to group them.
 LEAST_GROUPED_WIDTH = 16
+ENOUGH_UNITS = 8
 
 
 def lower_scatter(lowering: Lowering, node: Node) -> Formula:
@@ -31,8 +32,20 @@ def lower_scatter(lowering: Lowering, node: Node) -> Formula:
         updates, offsets = scatter.updates.cast(result.dtype).broadcast(shape), scatter.offsets(result)
         if not shape:
             updates, offsets = updates.broadcast((1,)), offsets.broadcast((1,))
-        lowering.emit(ScatterKernel(Store.plain(result), updates, offsets, op.combine, bool(scatter.slices)))
+        lowering.emit(
+            ScatterKernel(Store.plain(result), updates, offsets, op.combine, bool(scatter.slices), _apart(scatter))
+        )
     return Formula.of(result).cast(original.dtype)
+
+
+def _apart(scatter: ScatterOperands) -> tuple[int, ...]:
+    """The axes of the updates along which some index only counts."""
+    counts = [term for index in scatter.indices if isinstance(term := index.terms[-1], Load) and len(index.terms) == 1]
+    counted = [x.strides for x in counts if x.source == 0 and sum(stride != 0 for stride in x.strides) == 1]
+    axes = sorted({strides.index(1) for strides in counted if 1 in strides})
+    # Cutting the rows costs more, so it is the last resort.
+    others = [axis for axis in axes if axis < len(scatter.shape) - 1]
+    return tuple(others if hint(product(scatter.shape[axis] for axis in others)) >= ENOUGH_UNITS else axes)
 
 
 def _scatter_by_groups(

@@ -12,11 +12,11 @@ from ferrule.backends.cpu.rules.scatter import lower_scatter
 from ferrule.ir import Node
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, LoweringRule
-from ferrule.lower.rules import COMMON_RULES
+from ferrule.lower.rules import COMMON_RULES, lower_row_normalize
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.dynamic import TrueFirst
 from ferrule.ops.integer import IntegerGemm
-from ferrule.ops.layers import CappedAttention, MaskedAttention
+from ferrule.ops.layers import CappedAttention, LogSoftmax, MaskedAttention
 from ferrule.ops.quantization import BlockProduct, IntegerBlockProduct
 
 
@@ -45,6 +45,7 @@ RULES: dict[type, LoweringRule] = {
     PoolWinners: conv_backward.lower_winners,
     Unpool: conv_backward.lower_unpool,
     ops.Scatter: lower_scatter,
+    LogSoftmax: lower_row_normalize,
     ops.ArgSort: lower_arg_sort,
     TrueFirst: lower_true_first,
     ops.Attention: lower_attention,

@@ -10,7 +10,7 @@ import numpy as np
 
 from ferrule import ops
 from ferrule.backends.cpu.kernels.conv import winograd, winograd_1d
-from ferrule.backends.cpu.kernels.gemm.microkernel import choose_tile
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.backends.cpu.rules.operands import packed_constant
 from ferrule.ir import Array, Output, Shape

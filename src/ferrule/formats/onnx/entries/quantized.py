@@ -98,7 +98,10 @@ def dequantize_linear(
 
 @onnx_op("DynamicQuantizeLinear", since=11)
 def dynamic_quantize_linear(x: Output) -> tuple[Output, Output, Output]:
-    low, high = ops.minimum(ops.reduce_min(x), 0), ops.maximum(ops.reduce_max(x), 0)
+    # One reduction finds both ends, so that the input is read from memory once.
+    rows = ops.reshape(x, (product(x.shape[:-1]), 1, product(x.shape[-1:])))
+    ends = ops.maximum(ops.reduce_max(rows * ops.constant([[-1], [1]], x.dtype), (0, 2)), 0)
+    low, high = -ends[0], ends[1]
     scale = ops.where(ops.equal(low, high), 1, (high - low) / 255)
     zero = ops.cast(ops.round(ops.clip(-low / scale, 0, 255)), UINT8)
     return ops.quantize(x, scale, zero), scale, zero

@@ -9,10 +9,10 @@ from typing import ClassVar
 from ferrule import ops
 from ferrule.formats.onnx.entries.common.named_activations import PARAMETERS, activate, activation_name
 from ferrule.formats.onnx.entries.common.operands import MICROSOFT, unwrapped
-from ferrule.formats.onnx.entries.quantized import dequantized
+from ferrule.formats.onnx.entries.quantized import dynamic_quantize_linear
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Output, Size
-from ferrule.ir.types import INT64
+from ferrule.ir.types import INT32, INT64
 from ferrule.ops.builders.arguments import one_of, require_rank, shaped
 from ferrule.ops.checks import require
 from ferrule.ops.elementwise import at_least_float32, relaxed_cast
@@ -45,6 +45,14 @@ class Cell:
     def arrange(self, weights: Output, input_bias: Output, state_bias: Output) -> tuple[Output, list[Output]]:
         """The bias to add to the projected inputs, and the weights that each step takes."""
         return input_bias + state_bias, [weights]
+
+
+def _product(x: Output, weights: Output, scale: Output | None = None) -> Output:
+    """With a scale the weights are integers, and `x` is rounded to bytes."""
+    if scale is None:
+        return x @ weights
+    codes, step, zero = dynamic_quantize_linear(x)
+    return ops.cast((ops.cast(codes, INT32) - ops.cast(zero, INT32)) @ weights, x.dtype) * (scale * step)
 
 
 def _parts(x: Output, count: int) -> list[Output]:
@@ -86,8 +94,9 @@ class MemoryCell(Cell):
     gates: ClassVar[int] = 4
 
     def __call__(self, *values: Output) -> list[Output]:
-        hidden, memory, entry, weights, *peepholes = values
-        admit, emit, forget, candidate = _parts(hidden @ weights + entry, 4)
+        hidden, memory, entry, weights, *rest = values
+        scales, peepholes = (rest[:1], rest[1:]) if weights.dtype == INT32 else ([], rest)
+        admit, emit, forget, candidate = _parts(_product(hidden, weights, *scales) + entry, 4)
         if peepholes:
             admit, forget = admit + peepholes[0] * memory, forget + peepholes[2] * memory
         admit = self.activate(0, admit)
@@ -161,7 +170,9 @@ def _layer(
     hidden_size: int | None,
     layout: int,
     peepholes: Output | None = None,
+    scales: Sequence[Output] = (),
 ) -> list[Output]:
+    """With `scales`, one for the weights and one for `recurrent`, those are int32."""
     require_rank(x, "X", 3)
     require_rank(recurrent, "R", 3)
     dtype, x = x.dtype, at_least_float32(ops.move_axis(x, 1, 0) if layout else x)
@@ -185,11 +196,13 @@ def _layer(
         lengths = ops.take(ops.iota(steps + 1), unwrapped(ops.cast(lengths, INT64), steps + 1))  # Checks the range.
     sweeps = []
     for index, (cell, backwards) in enumerate(zip(cells, _backwards(direction), strict=True)):
-        inward, around = (ops.transpose(ops.cast(matrices[index], x.dtype)) for matrices in (weights, recurrent))
+        kind, factors = INT32 if scales else x.dtype, [scale[index] for scale in scales]
+        inward, around = (ops.transpose(ops.cast(matrices[index], kind)) for matrices in (weights, recurrent))
         offset, unchanging = cell.arrange(around, *_parts(bias[index], 2))
+        unchanging += factors[1:]
         if peepholes is not None:
             unchanging += _parts(operand(peepholes, (count, 3 * size), "P")[index], 3)
-        entries = (_reverse(x, lengths) if backwards else x) @ inward + offset
+        entries = _product(_reverse(x, lengths) if backwards else x, inward, *factors[:1]) + offset
         hidden, *last = _sweep(cell, [first[index] for first in firsts], entries, unchanging, lengths)
         sweeps.append([_reverse(hidden, lengths) if backwards else hidden, *last])
     results = [relaxed_cast(ops.stack(column, -3), dtype) for column in zip(*sweeps, strict=True)]
@@ -267,11 +280,10 @@ def lstm(
     return _layer(cells, x, weights, recurrent, bias, lengths, starts, direction, hidden_size, layout, peepholes)
 
 
-def _real_weights(weights: Output, scale: Output, zero: Output) -> Output:
-    """Stored as [directions, inputs, gates], with a scale for each direction or for each of its columns."""
+def _centered_weights(weights: Output, zero: Output) -> Output:
+    """Stored as [directions, inputs, gates], with a zero point for each direction or for each of its columns."""
     require_rank(weights, "a quantised weight", 3)
-    scale, zero = (ops.reshape(value, (weights.shape[0], 1, -1)) for value in (scale, zero))
-    return ops.move_axis(dequantized(weights, scale, zero), 1, 2)
+    return ops.move_axis(ops.cast(weights, INT32) - ops.cast(ops.reshape(zero, (weights.shape[0], 1, -1)), INT32), 1, 2)
 
 
 @onnx_op("DynamicQuantizeLSTM", domain=MICROSOFT)
@@ -297,9 +309,8 @@ def lstm_with_quantized_weights(
     hidden_size: int | None = None,
     input_forget: int = 0,
 ) -> list[Output]:
-    """Inputs and states stay in floating point, where ONNX Runtime rounds them to 8 bits for each product."""
     chosen = _functions(direction, ["Sigmoid", "Tanh", "Tanh"], activations, activation_alpha, activation_beta)
     cells = [MemoryCell(functions, clip, bool(input_forget)) for functions in chosen]
-    weights = _real_weights(weights, weight_scale, weight_zero)
-    recurrent = _real_weights(recurrent, recurrent_scale, recurrent_zero)
-    return _layer(cells, x, weights, recurrent, bias, lengths, [hidden, memory], direction, hidden_size, 0, peepholes)
+    matrices = _centered_weights(weights, weight_zero), _centered_weights(recurrent, recurrent_zero)
+    scales = [ops.reshape(scale, (len(cells), -1)) for scale in (weight_scale, recurrent_scale)]
+    return _layer(cells, x, *matrices, bias, lengths, [hidden, memory], direction, hidden_size, 0, peepholes, scales)

@@ -5,7 +5,8 @@ from __future__ import annotations
 import io
 import re
 from collections.abc import Callable, Iterable, Sequence
-from itertools import repeat
+from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,8 @@ def string_concat(a: Output, b: Output) -> Output:
 
 def _table(rows: Sequence[Sequence[str]], shape: tuple[int, ...], filler: str) -> Array:
     width = max(map(len, rows), default=0)
-    return np.array([[*row, *[filler] * (width - len(row))] for row in rows], STRING).reshape(*shape, width)
+    padded = (row if len(row) == width else [*row, *[filler] * (width - len(row))] for row in rows)
+    return np.fromiter(chain.from_iterable(padded), STRING, len(rows) * width).reshape(*shape, width)
 
 
 def _split(x: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
@@ -61,7 +63,10 @@ def _recased(text: str, change: Callable[[str], str]) -> str:
 
 
 def _normalized(x: Array, *, stopwords: frozenset[str], fold: Any, change: Any) -> Array:
-    kept = [_recased(word, change) for word in x.flat if _recased(word, fold) not in stopwords]
+    words = x.ravel().tolist()
+    if not "".join(words).isascii():
+        fold, change = partial(_recased, change=fold), partial(_recased, change=change)
+    kept = list(map(change, [word for word in words if fold(word) not in stopwords] if stopwords else words))
     return np.array(kept or [""], STRING).reshape(*x.shape[:-1], -1)
 
 
@@ -98,7 +103,7 @@ def _regex(pattern: str) -> re.Pattern[str]:
 
 
 def _matches(x: Array, *, pattern: re.Pattern[str]) -> Array:
-    return np.array([pattern.fullmatch(text) is not None for text in x.flat], BOOL).reshape(x.shape)
+    return np.fromiter(map(bool, map(pattern.fullmatch, x.ravel().tolist())), BOOL, x.size).reshape(x.shape)
 
 
 @onnx_op("RegexFullMatch", since=20)
@@ -118,10 +123,12 @@ def _between(text: str, separator: re.Pattern[str]) -> Iterable[str]:
 def _tokens(x: Array, *, token: Any, separators: Sequence[Any], shortest: int, mark: bool, filler: str) -> Array:
     rows = []
     for text in x.flat:
-        row = [match.group() for match in token.finditer(text)] if token else [text]
+        row = (
+            [text] if not token else [m.group() for m in token.finditer(text)] if token.groups else token.findall(text)
+        )
         for separator in separators:
             row = [piece for part in row for piece in _between(part, separator)]
-        rows.append([piece for piece in row if len(piece) >= shortest])
+        rows.append(row if shortest == 1 and all(row) else [piece for piece in row if len(piece) >= shortest])
     if mark and any(rows):
         rows = [["\x02", *row, "\x03"] for row in rows]
     return _table(rows, x.shape, filler)

@@ -104,7 +104,7 @@ def _looked_up(x: Array, *, table: Mapping[Any, Any], default: Any, dtype: DType
     found = list(map(table.get, map(_key, keys) if is_float(x.dtype) else keys, repeat(default)))
     if default is None and None in found:
         raise RunError(f"none of its categories is {keys[found.index(None)]!r}")
-    return np.array(found, dtype).reshape(x.shape)
+    return np.fromiter(found, dtype, len(found)).reshape(x.shape)
 
 
 def _look_up(label: str, x: Output, keys: Array, values: Array, default: Any) -> Output:
@@ -179,7 +179,13 @@ def label_encoder(
 def _zipped(scores: Array, *, labels: list[Any]) -> list[dict[Any, float]]:
     if scores.shape[1] != len(labels):
         raise ShapeError(f"it has {len(labels)} labels for {scores.shape[1]} scores")
-    return list(map(dict, map(zip, repeat(labels), scores.tolist())))
+    if len(scores) <= len(labels):
+        return [dict(zip(labels, row)) for row in scores.tolist()]  # noqa: B905
+    maps: list[dict[Any, float]] = [{} for _ in range(len(scores))]
+    for label, column in zip(labels, scores.T.tolist(), strict=True):  # Twice as quick as a row at a time.
+        for mapping, score in zip(maps, column, strict=True):
+            mapping[label] = score
+    return maps
 
 
 @ml_op("ZipMap")
@@ -190,10 +196,27 @@ def zip_map(
     return on_host("ZipMap", _zipped, [as_rows(x)], OpaqueType("sequence"), labels=labels.tolist())[0]
 
 
+_known_places: dict[int, tuple[Sequence[Any], dict[Any, int]]] = {}
+
+
+def _places(keys: Sequence[Any]) -> dict[Any, int]:
+    """The place of each key. The last few answers are kept, by the identity of the list, which they keep alive."""
+    if (known := _known_places.get(id(keys))) is None:
+        if len(_known_places) >= 16:
+            _known_places.clear()
+        known = _known_places[id(keys)] = keys, {key: place for place, key in enumerate(keys)}
+    return known[1]
+
+
 def _values_of(mapping: Any, *, keys: Sequence[Any] | None, dtype: DType) -> Array:
     require(isinstance(mapping, dict), "its input must be a map")
     absent = "" if dtype == STRING else 0
-    return np.array([[mapping.get(key, absent) for key in (sorted(mapping) if keys is None else keys)]], dtype)
+    if keys is None or len(keys) < 2 * len(mapping) or len(places := _places(keys)) < len(keys):
+        return np.array([[mapping.get(key, absent) for key in (sorted(mapping) if keys is None else keys)]], dtype)
+    # A sparse map is quicker walked than the keys.
+    row = np.full(len(keys) + 1, absent, dtype)
+    row[list(map(places.get, mapping, repeat(-1)))] = list(mapping.values())
+    return row[None, :-1]
 
 
 @ml_op("DictVectorizer")
@@ -210,7 +233,7 @@ def _cast_values(mapping: Any, *, keys: Sequence[int] | None, dtype: DType) -> A
         text = {key: value if isinstance(value, str) else f"{np.float32(value):f}" for key, value in mapping.items()}
         values = _values_of(text, keys=keys, dtype=dtype)
         return values if keys is None else np.where([key in mapping for key in keys], values, "0.f")
-    return _values_of({key: float(value) for key, value in mapping.items()}, keys=keys, dtype=dtype)
+    return _values_of(dict(zip(mapping, map(float, mapping.values()), strict=True)), keys=keys, dtype=dtype)
 
 
 @ml_op("CastMap")
