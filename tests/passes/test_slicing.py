@@ -34,3 +34,12 @@ def test_only_keys_and_values_need_every_token(count, token, is_all_read):
     assert not difference(program.run(feeds)["one"], ferrule.compile(graph, "reference").run(feeds)["one"])
     products = sum(step.operations for step in steps_of(program, feeds) if step.kernel.startswith("Gemm"))
     assert products == 2 * 3 * 32 * 32 * (2 * 40 + 10 * (40 if is_all_read else 1))
+
+
+def test_only_the_columns_that_constant_indices_reach_are_computed():
+    x, places = ferrule.parameter("x", np.float32, [2, 9, 16]), 50 + np.arange(9)[:, None] - np.arange(9)
+    y = ops.take_along_axis(x @ floats(2, 16, 100), ops.constant(np.broadcast_to(places, (2, 9, 9))), 2)
+    program, feeds = ferrule.compile(ferrule.Graph([x], {"y": y})), {"x": floats(2, 9, 16)}
+    wanted = np.take_along_axis(feeds["x"] @ floats(2, 16, 100), places[None], 2)
+    assert not difference(program.run(feeds)["y"], wanted)
+    assert sum(step.operations for step in steps_of(program, feeds)) == 2 * 2 * 9 * 16 * 17

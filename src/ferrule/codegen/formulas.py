@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ferrule.codegen import scalar
@@ -23,16 +23,34 @@ class RowEvaluator:
     def __init__(self, emitter: Emitter, formula: Formula, position: Sequence[Index]) -> None:
         self.emitter, self.formula = emitter, formula
         self.starts = {load: emitter.offset(position, load.strides[:-1]) for load in formula.loads}
+        self.hoisted: dict[int, Value] = {}
 
     def compute(self, column: Index, lanes: int, computed: Value | None = None) -> Value:
         """The values of `lanes` elements from `column` on. In an epilogue, `computed` is the kernel's result for them.
 
         Terms that are the same in every lane stay scalars until they meet a vector.
         """
-        emitter, builder = self.emitter, self.emitter.builder
-        values: list[Value] = []
-        for term in self.formula.terms:
+        values = self._terms(range(len(self.formula.terms)), column, lanes, computed)
+        return self.emitter.builder.spread(values[len(self.formula.terms) - 1], lanes)
+
+    def hoist(self) -> None:
+        """Compute here, once, the terms that are the same all along the row. LLVM would not move their loads."""
+        steady: list[int] = []
+        for number, term in enumerate(self.formula.terms):
             match term:
+                case Load(_, strides, indexed) if strides[-1] == 0:
+                    needs = [index for index, _ in indexed]
+                case Apply() | BoundsCheck():
+                    needs = list(term.operands) if isinstance(term, Apply) else [term.operand]
+                case _:
+                    needs = [] if isinstance(term, Literal) else [number]
+            steady += [number] * set(needs).issubset(steady)
+        self.hoisted = self._terms(steady, 0, 1, None)
+
+    def _terms(self, numbers: Iterable[int], column: Index, lanes: int, computed: Value | None) -> dict[int, Value]:
+        emitter, builder, values = self.emitter, self.emitter.builder, dict(self.hoisted)
+        for number in (number for number in numbers if number not in values):
+            match term := self.formula.terms[number]:
                 case Load():
                     value = self._load(term, column, lanes, values)
                 case Literal():
@@ -47,9 +65,9 @@ class RowEvaluator:
                         value = builder.select(value < 0, value + extent, value)
                     emitter.fail(~value.within(extent), term.site, given, extent)
                 case Apply():
-                    value = self._apply(term, [values[number] for number in term.operands])
-            values.append(value)
-        return builder.spread(values[-1], lanes)
+                    value = self._apply(term, [values[operand] for operand in term.operands])
+            values[number] = value
+        return values
 
     def _apply(self, term: Apply, operands: list[Value]) -> Value:
         if term.function == "cast":
@@ -60,7 +78,7 @@ class RowEvaluator:
             self.emitter.fail(operands[1].equals(0), term.site, operands[1], -1)
         return scalar.rounded(scalar.compute(term.function, *operands), term.dtype)
 
-    def _load(self, load: Load, column: Index, lanes: int, values: list[Value]) -> Value:
+    def _load(self, load: Load, column: Index, lanes: int, values: dict[int, Value]) -> Value:
         emitter, builder = self.emitter, self.emitter.builder
         stride = emitter.size(load.strides[-1])
         start: Any = self.starts[load] + emitter.offset([column], load.strides[-1:])
@@ -123,6 +141,7 @@ class EpilogueWriter:
     def copy(self, source: Pointer, column: Index, count: Any, unroll: int = 1) -> None:
         """Write `count` results that lie in memory at `source`, from `column` on."""
         lanes = self.emitter.target.lanes(source.dtype.itemsize)
+        self.row.hoist()
         unroll = unroll if formula_cost(self.row.formula) < 12 else 1
         self.emitter.each_vector(count, lanes, lambda i, n: self.write(column + i, n, (source + i).load(n)), unroll)
 

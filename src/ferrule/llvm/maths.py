@@ -15,9 +15,13 @@ from ferrule.llvm.builder import Value
 
 _EXP = (0.499999934, 0.166665205, 0.0416683899, 0.00836873557, 0.00138145598)
 _EXP2 = (1, 0.693146978, 0.24022242, 0.0555073376, 0.00967151798, 0.00132647423)
+# The same from 0 to 1, and not around 0.
+_EXP2_UP = (1, 0.693151312, 0.24016445, 0.0557999143, 0.00901702865, 0.00186713084)
 _ERF_NEAR_ZERO = (0.128379122, -0.376123261, 0.112801797, -0.0267113003, 0.00491753801, -0.000563136486)
 # log2(1 - erf(1 + x)), for x from 0 to 3.
 _ERF_TAIL = (-2.66841673, -3.80722197, -1.21639382, -0.0597368463, 0.0140239505, -0.0024459962, 0.000217381057)
+# log2 of the normal distribution function of -x, for x from 0 to 5.6.
+_NORMAL_TAIL = (-1, -1.15112869, -0.458987506, -0.0531546924, 0.00794465358, -0.000738656448, 3.09357352e-05)
 _TANH_NEAR_ZERO = (-0.333332839, 0.133314911, -0.0537434848, 0.0206505414, -0.00571699106)
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, math.log(2) - 0.693145751953125
 # Adding this rounds a float32 to a whole number, and leaves that number in the low bits.
@@ -62,24 +66,56 @@ def exp_of_negative(x: Value) -> Value:
     return mantissa * _power_of_two(bits)
 
 
+def quick_exp(x: Value) -> Value:
+    """`exp` in half the instructions, for weights and gates. Its error is that of moving `x` by one in the last place.
+
+    What is too small for a normal float32 may be zero.
+    """
+    builder, power = x.builder, x * math.log2(math.e)
+    if x.lanes != 16 or not builder.target.has("avx512dq") or builder.target.emulated:
+        shifted = (power := builder.least(builder.greatest(power, -127), 128)) + ROUNDER
+        return polynomial(power - (shifted - ROUNDER), _EXP2) * _power_of_two(shifted.view(INT32))
+    rest, result = (builder.constant(-1, np.int16), builder.constant(4, INT32)), (FLOAT32, 16)
+    # Both instructions round down, and take infinities.
+    part = builder.call("llvm.x86.avx512.mask.reduce.ps.512", result, power, builder.constant(9, INT32), power, *rest)
+    scaled = builder.call("llvm.x86.avx512.mask.scalef.ps.512", result, polynomial(part, _EXP2_UP), power, power, *rest)
+    return builder.select(power < -126, 0, scaled)
+
+
+def gated(x: Value, gate: Value) -> Value:
+    """`x * sigmoid(gate)`."""
+    return x / (quick_exp(-gate) + 1)
+
+
 def sigmoid(x: Value) -> Value:
     builder = x.builder
     small = exp_of_negative(-builder.intrinsic("fabs", x))
     return builder.select(x < 0, small, 1) / (small + 1)
 
 
-# Both of these work out their distance from one, which keeps `1 + erf(x)` and `1 + tanh(x)` right far to the left.
+def _exp2(power: Value) -> Value:
+    """For a result that is a normal number."""
+    shifted = power + ROUNDER
+    return (polynomial(power - (shifted - ROUNDER), _EXP2).view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
+
+
+# These work out their distance from one, which keeps `1 + erf(x)` and `1 + tanh(x)` right far to the left.
 
 
 def erf(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("erf", x)
     builder, size = x.builder, x.builder.intrinsic("fabs", x)
-    power = polynomial(builder.least(size, 4) - 1, _ERF_TAIL)
-    shifted = power + ROUNDER
-    tail = (polynomial(power - (shifted - ROUNDER), _EXP2).view(INT32) + (shifted.view(INT32) << 23)).view(FLOAT32)
+    tail = _exp2(polynomial(builder.least(size, 4) - 1, _ERF_TAIL))
     near_zero = builder.multiply_add(x, polynomial(x * x, _ERF_NEAR_ZERO), x)
     return builder.select(size >= 1, builder.intrinsic("copysign", 1 - tail, x), near_zero)
+
+
+def gelu(x: Value) -> Value:
+    """In half the instructions of the formula with `erf`, since one polynomial serves both sides and the middle."""
+    builder, size = x.builder, x.builder.intrinsic("fabs", x)
+    tail = builder.select(size < 5.6, _exp2(polynomial(size, _NORMAL_TAIL)), 0)
+    return x * builder.select(x < 0, tail, 1 - tail)
 
 
 def tanh(x: Value) -> Value:
@@ -195,7 +231,7 @@ def from_library(name: str, *operands: Value) -> Value:
     )
 
 
-FUNCTIONS: dict[str, Callable[[Value], Value]] = {
+FUNCTIONS: dict[str, Callable[..., Value]] = {
     "exp": exp,
     "expm1": expm1,
     "log": log,
@@ -203,6 +239,8 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     **{name: _inverse_wave(name) for name in ("asin", "acos", "atan")},
     "sigmoid": sigmoid,
     "erf": erf,
+    "gelu": gelu,
+    "gated": gated,
     "tanh": tanh,
     "sin": _wave("sin", 0.0),
     "cos": _wave("cos", 0.5),

@@ -21,6 +21,7 @@ from ferrule.lower.markers import Marker, Register
 from ferrule.lower.steps import SHORTEST_RUN, Kernel, Pointwise, Step, Store, gathers_across
 from ferrule.lower.views import Address, Buffer, View, dense_strides, dense_view, merged_axes, temporary
 from ferrule.ops.composite import Composite
+from ferrule.ops.layers import Gelu
 from ferrule.ops.sources import Iota, ShapeOf, Sizes
 from ferrule.ops.state import Append
 
@@ -34,7 +35,17 @@ MAX_TERMS = 96
 # A gather that reads one element in this many touches most cache lines of its source.
 GATHERED_SHARE = 8
 
-_FUSIBLE = (ops.Elementwise, ops.Cast, ops.Bitcast, ops.Reshape, ops.Transpose, ops.Broadcast, ops.Slice, ops.Gather)
+_FUSIBLE = (
+    ops.Elementwise,
+    Gelu,
+    ops.Cast,
+    ops.Bitcast,
+    ops.Reshape,
+    ops.Transpose,
+    ops.Broadcast,
+    ops.Slice,
+    ops.Gather,
+)
 _KEEP_FACTORS = (ops.Elementwise, ops.Cast, ops.Reshape, ops.Transpose)
 
 
@@ -190,12 +201,12 @@ class Lowering:
         grows = formula.computes and shape != formula.shape and hint(product(shape) - product(formula.shape)) > 0
         return Formula.of(self.stored(formula)) if grows else formula
 
-    def _ready_to_gather(self, formula: Formula, first_whole: int, shape: Shape) -> Formula:
+    def _ready_to_gather(self, formula: Formula, axes: range, shape: Shape) -> Formula:
         """If much of it is read in whole rows that lie across memory, a transposed copy lets vectors load them."""
-        is_in_rows = first_whole < len(formula.shape) and hint(shape[-1]) >= SHORTEST_RUN
+        is_in_rows = axes.stop < len(formula.shape) and hint(shape[-1]) >= SHORTEST_RUN
         if is_in_rows and GATHERED_SHARE * hint(product(shape)) >= hint(product(formula.shape)):
             fastest = [axis for axis in formula.natural_order() if formula.shape[axis] != 1][-1]
-            if fastest < first_whole and self.constant_array(formula) is None:
+            if fastest in axes and self.constant_array(formula) is None:
                 return Formula.of(self.stored(formula, range(len(formula.shape))))
         return self._ready_to_repeat(formula, shape)
 
@@ -306,7 +317,7 @@ class Lowering:
                 if 0 in inputs[0].shape[op.axis : op.axis + len(inputs) - 1]:
                     inputs[0] = Formula.filled(inputs[0].shape, 0, dtype)  # Every index fails, and nothing is read.
                 indices = [self.broadcast(self._ready_to_repeat(index, shape), selection) for index in inputs[1:]]
-                source = self._ready_to_gather(inputs[0], op.axis + len(indices), shape)
+                source = self._ready_to_gather(inputs[0], range(op.axis, op.axis + len(indices)), shape)
                 return source.gathered(op.axis, indices, shape, str(node))
             case ops.Concat():
                 return self._concat(inputs, op.axis, shape)

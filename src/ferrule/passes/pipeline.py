@@ -8,7 +8,7 @@ from functools import cache
 from ferrule.ir import Graph, Node, Output
 from ferrule.ir.sizes import known_facts
 from ferrule.ops.composite import Composite
-from ferrule.passes import algebra, attention, movement, norms, weights
+from ferrule.passes import algebra, attention, linear, movement, norms, weights
 from ferrule.passes.folding import (
     eliminate_common_subexpressions,
     feeds_integer_product,
@@ -20,7 +20,7 @@ from ferrule.passes.folding import (
 from ferrule.passes.gelu import recognize_gelu
 from ferrule.passes.reorg import fold_reorg_into_conv
 from ferrule.passes.rolls import roll_in_place
-from ferrule.passes.slicing import slice_before_computing
+from ferrule.passes.slicing import narrow_before_gathering, slice_before_computing
 from ferrule.passes.widening import rounds_between_ops, widen_short_floats
 from ferrule.passes.windows import trim_window
 from ferrule.rewrite import Rule, of, rewrite, rule
@@ -49,8 +49,10 @@ def optimize(graph: Graph, widen: bool = True) -> None:
     recognize(graph, widen)
     if widen:
         widen_short_floats(graph)
-    late = [slice_before_computing, roll_in_place]
+    late = [slice_before_computing, narrow_before_gathering, roll_in_place]
     rewrite(graph, [*_basic_rules(feeds_integer_product), *weights.RULES, *algebra.LATE_RULES, *late])
+    if rewrite(graph, linear.RULES):  # Last, since scales must be in the weights by then.
+        rewrite(graph, _basic_rules(feeds_integer_product))
 
 
 def decompose(graph: Graph, keep: Callable[[Node], bool]) -> None:

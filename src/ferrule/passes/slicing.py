@@ -11,10 +11,13 @@ from ferrule.ir import Output
 from ferrule.ir.sizes import hint, product
 from ferrule.ir.types import is_float
 from ferrule.ops.elementwise import Cast, Elementwise
+from ferrule.ops.indexing import Gather
 from ferrule.ops.layers import Attention, Gelu, Normalize, Softmax
-from ferrule.ops.movement import Reshape, Slice, Transpose, reshape, with_size
+from ferrule.ops.movement import Reshape, Slice, Transpose, narrow, reshape, with_size
 from ferrule.ops.products import MatMul
 from ferrule.ops.quantization import BlockProduct
+from ferrule.ops.sources import Constant
+from ferrule.passes.queries import stored, used_once
 from ferrule.rewrite import Declined, anything, of, rule
 
 _PRODUCTS = (MatMul, BlockProduct, Attention)
@@ -22,7 +25,7 @@ _PRODUCTS = (MatMul, BlockProduct, Attention)
 _FARTHEST, _MOST_READERS = 12, 4
 
 
-def _axes_above(value: Output, axis: int) -> dict[int, int] | None:
+def axes_above(value: Output, axis: int) -> dict[int, int] | None:
     """For the inputs that have it, the axis that becomes `axis` of `value`. None if entries along it are mixed."""
     op, sources, size = value.op, value.node.sources, value.shape[axis]
     if isinstance(op, Reshape):
@@ -37,6 +40,8 @@ def _axes_above(value: Output, axis: int) -> dict[int, int] | None:
         if not is_float(value.dtype):  # An integer's division by zero must still be reported.
             return None
         chosen = list(range(len(sources)))
+    elif isinstance(op, MatMul) and back == -1:
+        chosen = [1]
     elif isinstance(op, _PRODUCTS) and back == -2:
         chosen = [0, *range(3, len(sources))] if isinstance(op, Attention) else [0]
     elif (
@@ -55,7 +60,7 @@ def _axes_above(value: Output, axis: int) -> dict[int, int] | None:
 
 
 def _leads_to_product(value: Output, axis: int, steps: int, seen: set[Output]) -> bool:
-    if not steps or value in seen or len(value.consumers) > _MOST_READERS or not (axes := _axes_above(value, axis)):
+    if not steps or value in seen or len(value.consumers) > _MOST_READERS or not (axes := axes_above(value, axis)):
         return False
     seen.add(value)
     above = [(value.node.sources[n], own) for n, own in axes.items()]
@@ -70,6 +75,27 @@ def slice_before_computing(root: Output, x: Output) -> Output | Declined:
         return Declined("much of it is read")
     if not _leads_to_product(x, op.axis, _FARTHEST, set()):
         return Declined("it would spare no product")
-    axes, sources = _axes_above(x, op.axis) or {}, x.node.sources
+    axes, sources = axes_above(x, op.axis) or {}, x.node.sources
     parts = [replace(op, axis=axes[n])(source) if n in axes else source for n, source in enumerate(sources)]
     return reshape(parts[0], with_size(x.shape, op.axis, op.count)) if isinstance(x.op, Reshape) else x.op(*parts)
+
+
+@rule(of(Gather))
+def narrow_before_gathering(root: Output) -> Output | Declined:
+    """Constant indices may reach only part of a product, as relative positions do in a short text."""
+    assert isinstance(root.op, Gather)
+    x, *indices = root.node.sources
+    for axis, index in enumerate(indices, root.op.axis):
+        if not isinstance(index.op, Constant) or not stored(index).size or not isinstance(size := x.shape[axis], int):
+            continue
+        low, high = int(stored(index).min()), int(stored(index).max())
+        if (
+            low >= 0
+            and high < size
+            and 2 * (high - low + 1) <= size
+            and used_once(x)
+            and _leads_to_product(x, axis, _FARTHEST, set())
+        ):
+            indices[axis - root.op.axis] = Constant(stored(index) - stored(index).min())()
+            return root.op(narrow(x, axis, low, high - low + 1), *indices)
+    return Declined("the indices may reach most of it")

@@ -1,4 +1,4 @@
-"""Recognising swish and its gated form before differentiation, so that a step keeps only their inputs."""
+"""Recognising swish and its gated form. CPUs compute it in fewer steps, and training keeps only its inputs."""
 
 from __future__ import annotations
 

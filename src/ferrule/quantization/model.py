@@ -58,7 +58,7 @@ class Model:
             with TemporaryDirectory() as folder:
                 model.save(path := Path(folder, "model.onnx"), external=True)
                 graph = load_onnx(path)
-        return Program(Source.of(graph), Options(threads=threads))
+        return Program(Source.of(graph), Options(threads=threads)).prepare()
 
     def prune(self) -> None:
         """Drop the nodes, constants and declared types that no output needs."""

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from ferrule.backends.cpu.emitter import Argument, CpuEmitter
 from ferrule.backends.cpu.kernels import (
     attention,
     attention_backward,
+    chain,
     decode_attention,
     norm_backward,
     scatter,
@@ -68,6 +70,7 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     attention_backward.AttentionBackward: attention_backward.emit_attention_backward,
     norm_backward.NormBackward: norm_backward.emit_norm_backward,
 }
+TEMPLATES[chain.Chain] = partial(chain.emit_chain, TEMPLATES)
 
 
 @dataclass(frozen=True)

@@ -91,8 +91,8 @@ class Cpu:
         return emit(plan, self.target, self.is_guarded, progress)
 
     def load(self, artifact: Artifact) -> CpuExecutable:
-        products = [step.kernel for step in artifact.steps if step.kernel.startswith(("Gemm", "AmxGemm", "Winograd"))]
-        if self.half and products and not any(kernel.endswith(" half") for kernel in products):
+        products = [step.kernel for step in artifact.steps if "Gemm" in step.kernel or "Winograd" in step.kernel]
+        if self.half and products and not any(" half" in kernel for kernel in products):
             reason = "this processor lacks bfloat16 products, or no layer of this graph would gain from them"
             warnings.warn(f'precision="half" changes nothing here: {reason}', stacklevel=1)
         return (GuardedExecutable if self.is_guarded else CpuExecutable)(artifact, self.threads)

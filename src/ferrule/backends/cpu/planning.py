@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
+from ferrule.backends.cpu.chains import fuse_chains
 from ferrule.backends.cpu.kernels.gemm.types import has_byte_quads
 from ferrule.backends.cpu.kernels.pointwise.concat import fuse_concats
 from ferrule.backends.cpu.kernels.pointwise.multi_output import fuse_multi_output
@@ -23,6 +24,7 @@ from ferrule.passes.block_weights import keep_block_weights_narrow
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, integer_product_of_variables, quantized_product
 from ferrule.passes.requantize import requantize_in_one_step
+from ferrule.passes.swish import recognize_swish
 from ferrule.rewrite import Rule, rewrite
 
 
@@ -46,7 +48,9 @@ def run_passes(graph: Graph, device: Any) -> None:
     # Winograd's quarter of the multiplications beats pairs of 16-bit numbers, but not fours of bytes.
     in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
     quantized = [integer_product, quantized_product(in_float), folding(is_dequantized), requantize_in_one_step]
-    rewrite(graph, [*quantized, integer_product_of_variables, keep_block_weights_narrow, *group_norm.RULES])
+    rewrite(
+        graph, [*quantized, integer_product_of_variables, keep_block_weights_narrow, recognize_swish, *group_norm.RULES]
+    )
     decompose(graph, keep=has_rule)
 
 
@@ -54,4 +58,4 @@ def plan(region: Region, device: Any) -> Plan:
     machine = Machine(
         device.target, device.half, device.winograd, device.has_amx, device.cache_bytes // 4, device.tuning
     )
-    return fuse_multi_output(fuse_concats(lower(region, RULES, machine)))
+    return fuse_chains(fuse_multi_output(fuse_concats(lower(region, RULES, machine))), machine.busy_bytes)

@@ -191,7 +191,7 @@ def emit_attention(kernel: BlockedAttention, emitter: CpuEmitter) -> None:
             with builder.loop(0, bottom - top) as key:
                 for j, (each, total) in enumerate(zip(tops, sums, strict=True)):
                     place = scores + (key * span + j * lanes)
-                    place.store(weight := maths.exp_of_negative(place.load(lanes) - each.value))
+                    place.store(weight := maths.quick_exp(place.load(lanes) - each.value))
                     total.value += weight
 
             with builder.loop(0, query_split.count) as index:

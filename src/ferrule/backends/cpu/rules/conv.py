@@ -11,7 +11,13 @@ from ferrule import ops
 from ferrule.backends.cpu.kernels.conv.depthwise import DepthwiseWindow
 from ferrule.backends.cpu.packing import pad_axis
 from ferrule.backends.cpu.rules.matmul import emit_gemm, gemm_tile, snug_tile
-from ferrule.backends.cpu.rules.operands import Operands, choose_operands, packed_constant, packed_each_run
+from ferrule.backends.cpu.rules.operands import (
+    LEAST_FOR_HALF,
+    Operands,
+    choose_operands,
+    packed_constant,
+    packed_each_run,
+)
 from ferrule.backends.cpu.rules.planar import planar_window
 from ferrule.backends.cpu.rules.winograd import emit_winograd, suits_winograd
 from ferrule.ir import Array, Node, Shape
@@ -99,11 +105,14 @@ def lower_conv(lowering: Lowering, node: Node) -> Formula:
 
     order = channels_last(value.rank)
     shape, is_padded = permuted(value.shape, order), any(size != 0 for size in (*op.before, *op.after))
-    operands = choose_operands(lowering, node, product(shape[:-1]), op.groups == 1 or depth % 2 == 0, is_padded)
+    may_transform, target = lowering.device.winograd and suits_winograd(value), lowering.device.target
+    may_halve = (op.groups == 1 or depth % 2 == 0) and min(outputs, depth * math.prod(window)) >= LEAST_FOR_HALF
+    # Pairs of bfloat16 halve the multiplications, but Winograd does more.
+    may_halve &= not may_transform or lowering.device.has_amx or target.is_arm
+    operands = choose_operands(lowering, node, product(shape[:-1]), may_halve, is_padded)
     operands = replace(operands, left=operands.left.transposed(order))
     result, weights = temporary(operands.arithmetic.sums, shape), operands.weights
-    may_transform = lowering.device.winograd and operands.left.dtype == FLOAT32 and suits_winograd(value)
-    if may_transform and weights is not None and np.isfinite(weights).all():
+    if may_transform and operands.left.dtype == FLOAT32 and weights is not None and np.isfinite(weights).all():
         emit_winograd(lowering, op, operands.left, weights, result)
     else:
         _emit_dense(lowering, op, operands, result)

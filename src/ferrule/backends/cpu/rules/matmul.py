@@ -17,7 +17,7 @@ from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.saturation import ExtraSteps
 from ferrule.backends.cpu.kernels.gemm.types import BFLOAT_PAIRS, BYTE_QUADS, GemmTypes
 from ferrule.backends.cpu.rules.blocking import TYPICAL_ROWS, amx_blocking, tuned_blocking
-from ferrule.backends.cpu.rules.operands import choose_operands, packed_constant, packed_each_run
+from ferrule.backends.cpu.rules.operands import LEAST_FOR_HALF, choose_operands, packed_constant, packed_each_run
 from ferrule.ir import DType, Node, Shape, Size
 from ferrule.ir.sizes import ceil_divide, fixed, hint, product
 from ferrule.lower.formula import Formula
@@ -82,7 +82,9 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
     if 0 in (node.sources[0].shape[-1], depth):
         return Formula.filled(shape, 0, value.dtype)
     rows = product(shape[:-1]) if len(right_shape) == 2 else shape[-2]
-    operands = choose_operands(lowering, node, rows, may_group=True, is_padded=False)
+    operands = choose_operands(
+        lowering, node, rows, may_halve=min(hint(depth), hint(shape[-1])) >= LEAST_FOR_HALF, is_padded=False
+    )
     if operands.weights is None and not isinstance(node.op, IntegerGemm):
         sums = _multiply_variables(lowering, operands.left, operands.right.cast(operands.left.dtype), rows, shape)
         return sums.cast(value.dtype)

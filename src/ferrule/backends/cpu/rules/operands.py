@@ -33,6 +33,8 @@ from ferrule.ops.integer import IntegerGemm, underlying_op
 FEW_ROWS = 16
 # So are large ones for any number of rows: a prompt and the tokens after it then share one copy.
 LARGE_BYTES = 256 << 10
+# The least depth and the fewest columns of a product that half precision speeds up.
+LEAST_FOR_HALF = 32
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Operands:
         return apply("subtract", INT32, [sums, surplus])
 
 
-def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool, is_padded: bool) -> Operands:
+def choose_operands(lowering: Lowering, node: Node, rows: Size, may_halve: bool, is_padded: bool) -> Operands:
     left, *zeros, right = (lowering.formulas[source] for source in node.sources)
     weights, device = lowering.constant_array(right), lowering.device
     dtype = register_type(node.output().dtype)
@@ -82,7 +84,7 @@ def choose_operands(lowering: Lowering, node: Node, rows: Size, may_group: bool,
         return Operands(arithmetic, left, right, weights)
     arithmetic = GemmTypes.plain(dtype)
     if weights is not None and dtype == FLOAT32:
-        if device.half and may_group and has_bfloat_pairs(device.target):
+        if device.half and may_halve and has_bfloat_pairs(device.target):
             arithmetic = bfloat_arithmetic(device.target, run)
         elif few_rows or (isinstance(node.op, MatMul) and weights.nbytes > LARGE_BYTES):
             arithmetic = replace(arithmetic, panels=lossless_type(weights, device.target.converts_halves))

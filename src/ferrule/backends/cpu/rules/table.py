@@ -6,6 +6,7 @@ from ferrule import ops
 from ferrule.backends.cpu.routines.selection import lower_true_first
 from ferrule.backends.cpu.routines.sorting import lower_arg_sort
 from ferrule.backends.cpu.rules import conv, conv_backward, conv_transpose, matmul, training, winograd_training
+from ferrule.backends.cpu.rules.activations import lower_gelu, lower_swish
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.block_product import has_block_kernel, lower_block_product
 from ferrule.backends.cpu.rules.scatter import lower_scatter
@@ -16,8 +17,9 @@ from ferrule.lower.rules import COMMON_RULES, lower_row_normalize
 from ferrule.ops.derivatives import ConvWeightGradient, PoolWinners, Unpool
 from ferrule.ops.dynamic import TrueFirst
 from ferrule.ops.integer import IntegerGemm
-from ferrule.ops.layers import CappedAttention, LogSoftmax, MaskedAttention
+from ferrule.ops.layers import CappedAttention, Gelu, LogSoftmax, MaskedAttention
 from ferrule.ops.quantization import BlockProduct, IntegerBlockProduct
+from ferrule.ops.training import Swish
 
 
 def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
@@ -46,6 +48,8 @@ RULES: dict[type, LoweringRule] = {
     Unpool: conv_backward.lower_unpool,
     ops.Scatter: lower_scatter,
     LogSoftmax: lower_row_normalize,
+    Gelu: lower_gelu,
+    Swish: lower_swish,
     ops.ArgSort: lower_arg_sort,
     TrueFirst: lower_true_first,
     ops.Attention: lower_attention,

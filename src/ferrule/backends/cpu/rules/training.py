@@ -22,7 +22,6 @@ from ferrule.ops.training import (
     GeluGradient,
     NormalizeGradient,
     Recompute,
-    Swish,
     SwishGradient,
     Variance,
 )
@@ -98,7 +97,5 @@ def _recomputed(lowering: Lowering, node: Node) -> None:
 RULES: dict[type, LoweringRule] = {
     AttentionGradient: lower_attention_gradient,
     NormalizeGradient: lower_norm_gradient,
-    **dict.fromkeys(
-        [BatchNormalize, CrossEntropy, GeluGradient, Recompute, Swish, SwishGradient, Variance], _recomputed
-    ),
+    **dict.fromkeys([BatchNormalize, CrossEntropy, GeluGradient, Recompute, SwishGradient, Variance], _recomputed),
 }

@@ -45,6 +45,7 @@ from ferrule.lower.windows import WindowAxis
 ROWS_TO_HIDE_MEMORY = 16
 # Blocking is chosen for this many threads, each of which should get this many units.
 USUAL_THREADS, UNITS_A_THREAD = 2, 8
+FEW_UNITS = 24
 
 
 @dataclass(frozen=True)
@@ -151,6 +152,9 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
     # More threads than the blocking was chosen for get more blocks, down to two tiles in each.
     wanted = ceil_divide(UNITS_A_THREAD * THREADS, larger(product(sides.batch) * chunks, 1))
     blocks = larger(blocks, smaller(if_zero(larger(THREADS - USUAL_THREADS, 0), 0, wanted), rows // (2 * tile.rows)))
+    if isinstance(shares := product(sides.batch) * chunks, int) and shares % USUAL_THREADS and shares < FEW_UNITS:
+        # One thread would wait while the other finished an odd unit.
+        blocks = blocks + blocks % USUAL_THREADS * smaller(rows // (4 * tile.rows), 1)
     pieces = (ceil_divide(taps, plan.taps), ceil_divide(depth, plan.steps) if plan.steps else 1)
     is_whole = pieces == (1, 1)
 

@@ -46,6 +46,7 @@ def emit_pointwise(kernel: Pointwise, emitter: CpuEmitter) -> None:
                 emitter.at(store.view, [*position, column]).store(emitter.at(source, [*position, column]).load())
         else:
             writer = EpilogueWriter(emitter, store, position)
+            writer.row.hoist()
             emitter.each_vector(count, lanes, lambda column, n: writer.write(start + column, n), 2 if cost < 8 else 1)
 
 
