@@ -19,7 +19,7 @@ from ferrule.lower.steps import Store
 from ferrule.ops.reduction import neutral
 
 # Rows in a unit of work, where they are scanned side by side.
-SPAN = 256
+SPAN = 1024
 
 
 def emit_prefix_scan(kernel: PrefixScan, emitter: Emitter) -> None:

@@ -139,7 +139,8 @@ def gather_as_slice(root: Output, x: Output, indices: Output) -> Output | Declin
         return Declined("the indices are not constant")
     places = array.ravel().astype(np.int64)
     low, high = int(places.min()), int(places.max())
-    if not provably(at_least(size, max(high + 1, -low))):
+    # A gather's type already requires one entry.
+    if (reach := max(high + 1, -low)) > 1 and not provably(at_least(size, reach)):
         return Declined("an index may be out of range, which the run must report")
     step = int(places[1] - places[0]) if places.size > 1 else 1
     if step == 0 or low < 0 <= high or (np.diff(places) != step).any():

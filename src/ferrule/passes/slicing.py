@@ -7,17 +7,19 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from ferrule.ir import Output
 from ferrule.ir.sizes import hint, product
 from ferrule.ir.types import is_float
 from ferrule.ops.elementwise import Cast, Elementwise
 from ferrule.ops.indexing import Gather
 from ferrule.ops.layers import Attention, Gelu, Normalize, Softmax
-from ferrule.ops.movement import Reshape, Slice, Transpose, narrow, reshape, with_size
+from ferrule.ops.movement import Reshape, Slice, Transpose, broadcast_to, narrow, reshape, with_size
 from ferrule.ops.products import MatMul
 from ferrule.ops.quantization import BlockProduct
 from ferrule.ops.sources import Constant
-from ferrule.passes.queries import stored, used_once
+from ferrule.passes.queries import compact, used_once
 from ferrule.rewrite import Declined, anything, of, rule
 
 _PRODUCTS = (MatMul, BlockProduct, Attention)
@@ -86,9 +88,9 @@ def narrow_before_gathering(root: Output) -> Output | Declined:
     assert isinstance(root.op, Gather)
     x, *indices = root.node.sources
     for axis, index in enumerate(indices, root.op.axis):
-        if not isinstance(index.op, Constant) or not stored(index).size or not isinstance(size := x.shape[axis], int):
+        if (places := compact(index)) is None or not places.size or not isinstance(size := x.shape[axis], int):
             continue
-        low, high = int(stored(index).min()), int(stored(index).max())
+        low, high = int(places.min()), int(places.max())
         if (
             low >= 0
             and high < size
@@ -96,6 +98,6 @@ def narrow_before_gathering(root: Output) -> Output | Declined:
             and used_once(x)
             and _leads_to_product(x, axis, _FARTHEST, set())
         ):
-            indices[axis - root.op.axis] = Constant(stored(index) - stored(index).min())()
+            indices[axis - root.op.axis] = broadcast_to(Constant(np.asarray(places - places.min()))(), index.shape)
             return root.op(narrow(x, axis, low, high - low + 1), *indices)
     return Declined("the indices may reach most of it")

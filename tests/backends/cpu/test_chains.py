@@ -36,7 +36,7 @@ def squeeze_and_excite(x):
 
 def reads_other_rows(x):
     x = ops.relu(pointwise(x, 40))
-    return pointwise(pointwise(x, 40) + x[:, :, ::-1], 8)
+    return ops.normalize(ops.move_axis(pointwise(x, 40) + x[:, :, ::-1], 1, -1))
 
 
 NETWORKS = {
@@ -47,7 +47,7 @@ NETWORKS = {
     ],
     "RowNormalize, Gemm, Gemm": [feed_forward],
     "Pointwise, Gemm": [squeeze_and_excite],
-    "Gemm, Gemm": [reads_other_rows],
+    "Chain of Gemm, Gemm": [reads_other_rows],
 }
 
 

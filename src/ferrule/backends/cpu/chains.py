@@ -64,7 +64,7 @@ def _in_rows(step: Step) -> Kernel | None:
             order = memory_order(kernel.store.view.shape, kernel.store.view.strides)
             return Pointwise(Store(kernel.store.epilogue.transposed(order), kernel.store.view.transposed(order)))
         case Gemm() if type(kernel) is Gemm and not kernel.slides and product(kernel.right.shape[:-3]) == 1:
-            return kernel if kernel.right.address.buffer.kind == "constant" else None
+            return kernel if kernel.right.address.buffer.kind == "constant" and not kernel.live else None
         case DepthwiseWindow() if len(kernel.slides) == 2 and isinstance(kernel.slides[0].before, int):
             return kernel
     return kernel if type(kernel) is RowNormalize else None  # type: ignore[return-value]

@@ -23,6 +23,7 @@ from ferrule.passes import decompose, optimize
 from ferrule.passes.block_weights import keep_block_weights_narrow
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, integer_product_of_variables, quantized_product
+from ferrule.passes.padding import skip_padding
 from ferrule.passes.requantize import requantize_in_one_step
 from ferrule.passes.swish import recognize_swish
 from ferrule.rewrite import Rule, rewrite
@@ -52,6 +53,7 @@ def run_passes(graph: Graph, device: Any) -> None:
         graph, [*quantized, integer_product_of_variables, keep_block_weights_narrow, recognize_swish, *group_norm.RULES]
     )
     decompose(graph, keep=has_rule)
+    skip_padding(graph)
 
 
 def plan(region: Region, device: Any) -> Plan:

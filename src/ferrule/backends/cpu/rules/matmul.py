@@ -23,7 +23,7 @@ from ferrule.ir.sizes import ceil_divide, fixed, hint, product
 from ferrule.lower.formula import Formula
 from ferrule.lower.lowering import Lowering, constant_view
 from ferrule.lower.reductions import reduced
-from ferrule.lower.steps import Store
+from ferrule.lower.steps import Step, Store
 from ferrule.lower.views import View, temporary
 from ferrule.lower.windows import WindowAxis
 from ferrule.ops.integer import IntegerGemm
@@ -96,6 +96,14 @@ def lower_matmul(lowering: Lowering, node: Node) -> Formula:
         right = packed_constant(lowering, operands.weights, tile, lambda matrix: matrix, "matrix")
     sums = multiply_panels(lowering, operands.left, right, tile, temporary(tile.arithmetic.sums, shape))
     return operands.corrected(lowering, sums, lambda w: w.sum(-2, keepdims=True)).cast(value.dtype)
+
+
+def lower_live_rows(lowering: Lowering, node: Node) -> Formula:
+    live, steps = lowering.stored(lowering.formulas[node.sources[1]], (0, 1)), len(lowering.steps)
+    result = lower_matmul(lowering, node)
+    if lowering.steps[steps:] and type(kernel := (last := lowering.steps[-1]).action) is Gemm:
+        lowering.steps[-1] = Step(replace(kernel, live=live.address), last.origins)
+    return result
 
 
 def snug_tile(lowering: Lowering, dtype: DType, columns: Size) -> MicroTile:

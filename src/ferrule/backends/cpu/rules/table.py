@@ -20,6 +20,7 @@ from ferrule.ops.integer import IntegerGemm
 from ferrule.ops.layers import CappedAttention, Gelu, LogSoftmax, MaskedAttention
 from ferrule.ops.quantization import BlockProduct, IntegerBlockProduct
 from ferrule.ops.training import Swish
+from ferrule.passes.padding import LiveRowsProduct
 
 
 def lower_integer_gemm(lowering: Lowering, node: Node) -> Formula:
@@ -40,6 +41,7 @@ RULES: dict[type, LoweringRule] = {
     BlockProduct: lower_block_product,
     IntegerBlockProduct: lower_block_product,
     ops.MatMul: matmul.lower_matmul,
+    LiveRowsProduct: matmul.lower_live_rows,
     ops.Conv: winograd_training.lower_conv,
     ops.ConvTranspose: conv_transpose.lower_conv_transpose,
     ops.Pool: conv.lower_pool,

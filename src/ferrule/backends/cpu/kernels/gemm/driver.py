@@ -17,7 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ferrule.backends.cpu.emitter import CpuEmitter
@@ -82,9 +82,13 @@ class Gemm(Kernel):
     extra: ExtraSteps | None = None
     # Its name in tuning files.
     key: str = ""
+    # A truth for each row. A tile of which none is true gets sums of zero.
+    live: Address | None = None
 
     @property
     def description(self) -> str:
+        if self.live is not None:
+            return f"{replace(self, live=None).description} on live rows"
         bits, dtype = self.tile.arithmetic.bits, self.right.dtype
         if self.left.dtype == BFLOAT16:
             return f"{self.label} half"
@@ -191,6 +195,7 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
             with builder.loop(first, end) as number:
                 row, tall = split.start(number), split.height(number)
                 sums = results if is_whole else results + (row - top) * span
+                is_live = 1 if kernel.live is None else _has_live_row(emitter, kernel.live, row, tall)
                 with builder.loop(0, count) as index:
                     # While these panels are used the next ones are fetched, each tile asking for its part of them.
                     following = start + (index + plan.chunk) * stride if is_whole else start + length
@@ -203,7 +208,7 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
                         tiles.multiply(
                             tall,
                             table + (tap * most + row - top),
-                            steps * parts,
+                            steps * parts * is_live,
                             panel,
                             sums + index * tile.width,
                             span,
@@ -219,6 +224,13 @@ def emit_gemm(kernel: Gemm, emitter: CpuEmitter) -> None:
                         listed_rows = table + (row - top)
                         _add_extra_steps(kernel, panel_tiles.direct, listed_rows, tall, first_panel, count, sums)
                     sides.finish(item, row, tall, sums, chunk, span)
+
+
+def _has_live_row(emitter: CpuEmitter, live: Address, first: Any, count: Any) -> Value:
+    builder, found = emitter.builder, emitter.builder.variable(0)
+    with builder.loop(first, first + count) as row:
+        found.value |= emitter.pointer(live)[row].to(INT64)
+    return found.value
 
 
 def _add_extra_steps(
