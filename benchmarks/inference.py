@@ -1,4 +1,7 @@
-"""Latency at batch 1 beside ONNX Runtime and OpenVINO, as a Markdown table. It needs the `benchmark` extra."""
+"""Latency at batch 1, or throughput in batches, beside ONNX Runtime and OpenVINO, as a Markdown table.
+
+It needs the `benchmark` extra.
+"""
 
 import argparse
 import statistics
@@ -39,21 +42,61 @@ def on_openvino(path: Path, feeds: dict, threads: int, half: bool):
     return lambda: [*request.infer(feeds, share_inputs=True).values()]
 
 
+def on_openvino_streams(path: Path, feeds: dict, threads: int, half: bool):
+    """Its throughput mode, in which the samples of a batch are requests that run side by side."""
+    import openvino
+
+    samples = [
+        dict(zip(feeds, arrays, strict=True)) for arrays in zip(*(x[:, None] for x in feeds.values()), strict=True)
+    ]
+    model = openvino.Core().read_model(path)
+    model.reshape({name: array.shape for name, array in samples[0].items()})
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "bf16" if half else "f32"}
+    settings |= {"PERFORMANCE_HINT": "THROUGHPUT", "NUM_STREAMS": threads}
+    queue = openvino.AsyncInferQueue(openvino.compile_model(model, "CPU", settings))
+
+    def run() -> None:
+        for sample in samples:
+            queue.start_async(sample, share_inputs=True)
+        queue.wait_all()
+
+    return run
+
+
+def operations(path: Path, feeds: dict) -> int:
+    """Two for each multiply-add that the direct form of each kernel has."""
+    import ferrule
+
+    ferrule.compile(ferrule.load(path)).launch(feeds, trace=(trace := []))
+    return sum(step.operations for step, _, _ in trace)
+
+
 def latency_table(options: argparse.Namespace) -> dict[str, float]:
-    print("| Model | ferrule, ms | ONNX Runtime, ms | OpenVINO, ms | Lead over the faster | Error |")
-    print("| --- | ---: | ---: | ---: | ---: | ---: |")
-    leads = {}
+    from ferrule.tooling.profile import measure_peaks
+
+    columns = ["ferrule, ms", "ONNX Runtime, ms", "OpenVINO, ms", *["Its throughput mode, ms"] * (options.batch > 1)]
+    print(f"| Model | {' | '.join(columns)} | Lead over the fastest | Error | Share of the peak |")
+    print("| --- |" + " ---: |" * (len(columns) + 3))
+    leads, peak = {}, max(measure_peaks(options.threads).operations_a_second for _ in range(3))
     for name in options.names:
-        arguments = models.path(name), models.feeds(name), options.threads, options.half
+        arguments = models.path(name), models.feeds(name, options.batch), options.threads, options.half
+        engines = [on_ferrule, on_onnxruntime, on_openvino, on_openvino_streams]
         with ExitStack() as stack:
-            workers = [stack.enter_context(Worker(on, *arguments)) for on in (on_ferrule, on_onnxruntime, on_openvino)]
+            engines = engines[: 2 if name in models.TREES else len(columns)]
+            workers = [stack.enter_context(Worker(on, *arguments)) for on in engines]
             times = medians(workers, options.rounds)
         pairs = zip(workers[0].result, workers[1].result, strict=True)
-        error = max(np.abs(ours - theirs).max() / np.abs(theirs).max() for ours, theirs in pairs)
-        leads[name] = min(times[1:]) / times[0]
-        figures = " | ".join(f"{seconds * 1e3:.{3 if seconds < 1e-3 else 1}f}" for seconds in times)
-        print(f"| {name} | {figures} | {leads[name]:.2f} | {error:.0e} |", flush=True)
-    print(f"| **Geometric mean** | | | | **{statistics.geometric_mean(leads.values()):.2f}** | |")
+        error = max(np.abs(ours - theirs).max() / (np.abs(theirs).max() or 1) for ours, theirs in pairs)
+        leads[name], share = min(times[1:]) / times[0], operations(*arguments[:2]) / times[0] / peak
+        figures = [f"{seconds * 1e3:.{3 if seconds < 1e-3 else 1}f}" for seconds in times]
+        figures += [""] * (len(columns) - len(times)) + [
+            f"{leads[name]:.2f}",
+            f"{error:.0e}",
+            f"{share:.0%}" * (share > 0),
+        ]
+        print(f"| {name} | {' | '.join(figures)} |", flush=True)
+    print(f"| **Geometric mean** |{' |' * len(columns)} **{statistics.geometric_mean(leads.values()):.2f}** | | |")
+    print(f"\nThe peak is {peak / 1e9:.0f} GFLOP/s.")
     return leads
 
 
@@ -76,6 +119,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=models.NAMES, help=f"some of: {', '.join(models.NAMES)}")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--half", action="store_true", help="let ferrule and OpenVINO use bfloat16")
     parser.add_argument("--chart", type=Path, help="also draw the leads into this .svg or .png file")

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import platform
+import re
 import resource
 import statistics
 import threading
@@ -76,5 +77,7 @@ def medians(workers: Sequence[Worker], rounds: int) -> list[float]:
 def machine(threads: int, *packages: str) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     named = cpuinfo.read_text().partition("model name")[2].partition("\n")[0].strip(":\t ") if cpuinfo.exists() else ""
+    facts = dict(re.findall(r"^(cpu family|model)\s*: (\d+)", cpuinfo.read_text(), re.M)) if cpuinfo.exists() else {}
+    named += f" (family {facts['cpu family']}, model {facts['model']})" if len(facts) == 2 else ""
     versions = ", ".join(f"{name} {version(name)}" for name in packages)
     return f"{named or platform.processor()}; threads: {threads}; {versions}"
