@@ -67,7 +67,7 @@ def _in_rows(step: Step) -> Kernel | None:
             return kernel if kernel.right.address.buffer.kind == "constant" and not kernel.live else None
         case DepthwiseWindow() if len(kernel.slides) == 2 and isinstance(kernel.slides[0].before, int):
             return kernel
-    return kernel if type(kernel) is RowNormalize else None  # type: ignore[return-value]
+    return kernel if type(kernel) is RowNormalize else None
 
 
 def _link(kernel: Kernel, grid: Shape, rows: int, span: int = 1) -> Link:

@@ -105,7 +105,8 @@ def emit_chain(templates: Mapping[type, Callable[[Any, CpuEmitter], None]], kern
         for number, link in enumerate(kernel.links):
             position, own = (item, first_line if number < lines.ahead else block), link.kernel
             local: dict[Any, Any] = {x: emitter.pointer(x) + emitter.offset(position, steps) for x, steps in link.moves}
-            local |= {**private, LINES_ABOVE: -top}
+            local |= private
+            local[LINES_ABOVE] = -top
             if isinstance(own, DepthwiseWindow) and lines.ahead:
                 local[own.source.address] += -first_line * emitter.size(own.source.strides[1])
             templates[type(own)](own, inner := _LinkEmitter(emitter, local))
