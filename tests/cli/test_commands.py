@@ -231,9 +231,11 @@ def test_bench_profiles_steps_and_saves_a_trace(command, tmp_path, monkeypatch):
 
 def test_half_precision_shows_its_error(command, monkeypatch):
     monkeypatch.setenv("FERRULE_TARGET", "avx512-shaped")
-    assert re.search(r"half, error \d.\de-0[34]", command("run dense.onnx --precision half"))
+    onnx.save(model("g (float[1, 64] x) => (float[1, 64] y) { y = MatMul(x, w) }", w=floats(64, 64)), "wide.onnx")
+    assert re.search(r"half, error \d.\de-0[34]", command("run wide.onnx --precision half"))
     monkeypatch.setenv("FERRULE_TARGET", "generic")
-    assert "the same as in full precision" in command("run dense.onnx --precision half")
+    with pytest.warns(UserWarning, match="changes nothing"):
+        assert "the same as in full precision" in command("run wide.onnx --precision half")
 
 
 def test_check_passes_a_sound_device(command):

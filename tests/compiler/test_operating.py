@@ -18,7 +18,7 @@ from ferrule.compiler import log, pipeline
 from ferrule.runtime.executable import RUNS_A_REVIEW
 
 TWO_LAYERS = model_bytes(
-    "g (float[n, 256] x) => (float[n, 256] y) { h = MatMul(x, w) y = MatMul(h, w) }", w=floats(256, 256)
+    "g (float[n, 256] x) => (float[n, 256] y) { h = MatMul(x, w) r = Relu(h) y = MatMul(r, w) }", w=floats(256, 256)
 )
 AXES = model_bytes("g (float[2, 3] x, int64[1] axes) => (float[?, ?] y) { y = ReduceSum(x, axes) }")
 AXES_FEEDS = {"x": floats(2, 3), "axes": np.array([1])}
