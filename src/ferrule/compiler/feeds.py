@@ -37,13 +37,19 @@ def _listed(names: Collection[str]) -> str:
     return ", ".join(shown) + (f" and {len(names) - len(shown)} more" if len(names) > len(shown) else "") or "none"
 
 
+def is_ready(value: Any, dtype: DType | None) -> bool:
+    """Whether native code can read it as it is."""
+    return type(value) is np.ndarray and value.dtype is dtype and (flags := value.flags).c_contiguous and flags.aligned
+
+
 def as_argument(name: str, type: Type | InputType, value: Any) -> Any:
     """A feed in the form that executables take. Arrays are never converted to another element type."""
     if (kind := getattr(type, "kind", "tensor")) != "tensor":
         if (value is None and kind != "sequence") or (isinstance(value, dict) and kind != "sequence"):
             return value
-        if isinstance(value, list | tuple) and kind != "map":
-            return [item if isinstance(item, dict) else _as_tensor(name, type.dtype, item) for item in value]
+        if isinstance(value, (list, tuple)) and kind != "map":
+            dtype = type.dtype
+            return [x if is_ready(x, dtype) or isinstance(x, dict) else _as_tensor(name, dtype, x) for x in value]
         if kind in ("sequence", "map"):
             expected = "list" if kind == "sequence" else "dict"
             raise FeedError(f"input {name!r} is a {kind}, but got {value.__class__.__name__}; pass a {expected}")
@@ -51,8 +57,6 @@ def as_argument(name: str, type: Type | InputType, value: Any) -> Any:
 
 
 def _as_tensor(name: str, dtype: DType | None, value: Any) -> Any:
-    if type(value) is np.ndarray and value.dtype is dtype:
-        return row_major(value)
     if isinstance(value, DeviceArray):
         if dtype is not None and value.dtype != dtype:
             raise _wrong_element_type(name, dtype, value)

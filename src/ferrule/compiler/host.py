@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
-
-import numpy as np
 
 from ferrule.backends.reference import interpret
 from ferrule.errors import FerruleError
@@ -23,6 +21,10 @@ if TYPE_CHECKING:
     from ferrule.compiler.function import Function
 
 
+def _merged(stored: list[Any], given: Iterator[Any]) -> list[Any]:
+    return [next(given) if array is None else array for array in stored]
+
+
 def _direct(graph: Graph) -> HostFunction | None:
     """A call of the graph's one op that spares the interpreter, which takes longer than a small model does."""
     (node,), inputs = {value.node for value in graph.output_values}, list(graph.inputs.values())
@@ -38,13 +40,12 @@ def _direct(graph: Graph) -> HostFunction | None:
     fixed = [(n, axis, size) for n, type in promises for axis, size in enumerate(type.shape) if isinstance(size, int)]
 
     def call(arguments: Sequence[Any], should_stop: StopTest, trace: Trace | None) -> Sequence[Any]:
-        given = iter(arguments)
         try:
-            results = function(*(arguments if is_all_fed else [next(given) if x is None else x for x in stored]))
+            results = function(*(arguments if is_all_fed else _merged(stored, iter(arguments))))
         except (FerruleError, MemoryError):
             return interpret(graph, arguments)  # It says where.
         for number, axis, size in fixed:
-            if np.shape(results[number])[axis : axis + 1] != (size,):
+            if results[number].shape[axis : axis + 1] != (size,):
                 return interpret(graph, arguments)
         return results
 

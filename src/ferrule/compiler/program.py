@@ -7,10 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from ferrule.backends.device import Accelerator
-from ferrule.compiler.feeds import as_argument, check_arguments, check_shapes, missing_inputs, unknown_name
+from ferrule.compiler.feeds import as_argument, check_arguments, check_shapes, is_ready, missing_inputs, unknown_name
 from ferrule.compiler.function import Compiler, Function
 from ferrule.compiler.interface import InputType
 from ferrule.compiler.options import Options
@@ -108,17 +106,14 @@ class Program:
         self, feeds: Mapping[str, Any], should_stop: StopTest = None, trace: Trace | None = None
     ) -> dict[str, Any]:
         """Like `run`, but results stay where they were computed, and each step is added to `trace`."""
-        route = self._route(feeds)
+        route = (feeds.__class__ is dict and self._routes.get(tuple(feeds))) or self._route(feeds)
         arguments = []
         for name, type, dtype in route.inputs:
             value = feeds[name]
-            ready = value.__class__ is np.ndarray and value.dtype is dtype
-            if not (ready and (flags := value.flags).c_contiguous and flags.aligned):
-                value = self._argument(name, type, value)
-            arguments.append(value)
+            arguments.append(value if is_ready(value, dtype) else self._argument(name, type, value))
         self._runs += 1
         try:
-            return dict(zip(self._output_names, route.run(arguments, should_stop, trace), strict=True))
+            return dict(zip(self._output_names, route.run(arguments, should_stop, trace)))  # noqa: B905
         except LimitError:
             raise
         except MemoryError as error:

@@ -49,10 +49,24 @@ def _power_of_two(n: Value) -> Value:
     return ((n + 127) << 23).view(FLOAT32)
 
 
+def _has_scalef(x: Value) -> bool:
+    return x.lanes == 16 and x.builder.target.has("avx512dq") and not x.builder.target.emulated
+
+
+def _avx512(name: str, a: Value, b: Value) -> Value:
+    all_lanes, usual_rounding = a.builder.constant(-1, np.int16), a.builder.constant(4, INT32)
+    result: Value = a.builder.call(
+        f"llvm.x86.avx512.mask.{name}.ps.512", (FLOAT32, 16), a, b, a, all_lanes, usual_rounding
+    )
+    return result
+
+
 def exp(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("exp", x)
     mantissa, bits = _exp_parts(x.builder.least(x.builder.greatest(x, -105), 89))
+    if _has_scalef(x):
+        return _avx512("scalef", mantissa, bits.view(FLOAT32) - ROUNDER)
     n = bits - ROUNDER_BITS
     half = n >> 1  # Two factors reach both the subnormals and infinity.
     return mantissa * _power_of_two(half) * _power_of_two(n - half)
@@ -72,13 +86,12 @@ def quick_exp(x: Value) -> Value:
     What is too small for a normal float32 may be zero.
     """
     builder, power = x.builder, x * math.log2(math.e)
-    if x.lanes != 16 or not builder.target.has("avx512dq") or builder.target.emulated:
+    if not _has_scalef(x):
         shifted = (power := builder.least(builder.greatest(power, -127), 128)) + ROUNDER
         return polynomial(power - (shifted - ROUNDER), _EXP2) * _power_of_two(shifted.view(INT32))
-    rest, result = (builder.constant(-1, np.int16), builder.constant(4, INT32)), (FLOAT32, 16)
     # Both instructions round down, and take infinities.
-    part = builder.call("llvm.x86.avx512.mask.reduce.ps.512", result, power, builder.constant(9, INT32), power, *rest)
-    scaled = builder.call("llvm.x86.avx512.mask.scalef.ps.512", result, polynomial(part, _EXP2_UP), power, power, *rest)
+    part = _avx512("reduce", power, builder.constant(9, INT32))
+    scaled = _avx512("scalef", polynomial(part, _EXP2_UP), power)
     return builder.select(power < -126, 0, scaled)
 
 
@@ -122,11 +135,8 @@ def tanh(x: Value) -> Value:
     if x.dtype != FLOAT32:
         return from_library("tanh", x)
     builder, size, square = x.builder, x.builder.intrinsic("fabs", x), x * x
-    small = exp_of_negative(size * -2)
     near_zero = builder.multiply_add(size * square, polynomial(square, _TANH_NEAR_ZERO), size)
-    return builder.intrinsic(
-        "copysign", builder.select(size >= 0.625, builder.multiply_add(small / (small + 1), -2, 1), near_zero), x
-    )
+    return builder.intrinsic("copysign", builder.select(size >= 0.625, 1 - 2 / (quick_exp(size * 2) + 1), near_zero), x)
 
 
 def log(x: Value) -> Value:

@@ -27,6 +27,8 @@ _GROWTH, _GROWTH_BY_PADDING = 2, 16
 _LARGEST_GROWN = 1 << 26
 # Up to this size, a table such as attention's relative bias may grow as padding does.
 _LARGEST_TABLE = 1 << 19
+# Up to this size, such as a bank of mel filters has, it may grow by any factor.
+_SMALL_TABLE = 1 << 15
 
 
 def _may_be_constant(value: Output) -> bool:
@@ -55,7 +57,9 @@ def folding(held: Callable[[Output], bool]) -> Rule:
         growth = _GROWTH_BY_PADDING if isinstance(op, Concat) or is_small_table else _GROWTH
         whole = [s.static_shape for s in sources]
         largest = max(count, *map(math.prod, whole))
-        if largest > max(_ALWAYS_FOLDED, given, min(given * growth, _LARGEST_GROWN)):
+        if largest > max(
+            _SMALL_TABLE if is_small_table else _ALWAYS_FOLDED, given, min(given * growth, _LARGEST_GROWN)
+        ):
             return Declined("the result would be much larger than what is stored now")
         try:
             inputs = [

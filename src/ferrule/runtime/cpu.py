@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import call
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ class CpuExecutable(Executable):
         # Most runs end in one native call, and a small model's takes less time than a few lines of Python.
         work = self.take(arguments)
         try:
-            registers: Any = (*arguments, *[make() for make in work.makers], *self.spare)
+            registers: Any = (*arguments, *map(call, work.makers), *self.spare)
             work.slots[_BUDGET] = SIGNAL_BUDGET
             if status := self.runner(work.address, self.artifact.start, registers):
                 run = Run(work, registers := list(registers))

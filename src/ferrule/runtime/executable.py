@@ -114,6 +114,7 @@ class Executable(ABC):
         events = enumerate(artifact.events, Status.EVENTS)
         self.handlers = {status: (getattr(type(self), f"_on_{name}"), details) for status, (name, *details) in events}
         self.spare = [None] * (artifact.registers - len(artifact.inputs) - len(artifact.outputs))
+        self.passed_to_host = {port.register for port in artifact.outputs} - {n for n, _ in artifact.results}
         self.idle: list[Workspace] = []
         self.runs = 0
 
@@ -158,7 +159,9 @@ class Executable(ABC):
             work = self.idle.pop()
         except IndexError:
             work = self.new_workspace()
-        key = [(x.shape, x.dtype) if type(x) is np.ndarray or is_array(x) else None for x in arguments]
+        key = []
+        for x in arguments:
+            key.append((x.shape, x.dtype) if type(x) is np.ndarray or is_array(x) else None)
         if key != work.key:
             try:
                 self._bind(work, key)
@@ -203,7 +206,12 @@ class Executable(ABC):
             position = slots[_POSITION]
 
     def results(self, registers: Sequence[Any]) -> list[Any]:
-        return [unshared(registers, n) if is_shared else registers[n] for n, is_shared in self.artifact.results]
+        fresh, results = set(), []  # Plain loops, since a comprehension costs a call.
+        for number in self.passed_to_host:
+            fresh.add(id(registers[number]))
+        for number, is_shared in self.artifact.results:
+            results.append(unshared(registers, number, fresh) if is_shared else registers[number])
+        return results
 
     def step_info(self, work: Workspace) -> StepInfo:
         """Of the kernel that ran last."""
@@ -265,19 +273,21 @@ class Executable(ABC):
 
     def _on_host(self, run: Run, number: int, arguments: list[int], ports: list[list[Any]]) -> None:
         (kind, label, _), start, registers = self.artifact.graphs[number], time.perf_counter(), run.registers
-        given = [registers[register] for register in arguments]
-        if kind != "late" and self.has_own_memory:
+        given = []
+        for register in arguments:
+            given.append(registers[register])
+        if self.has_own_memory and kind != "late":
             given = list(map(on_host, given))
         results = self.host_functions[number](given, run.should_stop, run.trace)
-        for (register, dtype, shape, _), value in zip(ports, results, strict=True):
-            registers[register] = value = row_major(value)
+        for index, (register, dtype, shape, _) in enumerate(ports):
+            registers[register] = value = row_major(results[index])
             if dtype is None:
                 continue
             if not is_array(value) or (value.dtype, len(value.shape)) != (dtype_named(dtype), len(shape)):
                 found = f"{value.dtype.name}{list(value.shape)}" if is_array(value) else type(value).__name__
                 raise ShapeError(f"{label} gave {found} where the graph expects {dtype} with {len(shape)} axes")
-            for slot, size in zip(shape, value.shape, strict=True):
-                run.work.slots[slot] = size
+            for axis, size in enumerate(value.shape):
+                run.work.slots[shape[axis]] = size
         if run.trace is not None and kind in ("numpy", "source"):
             name, _, origin = label.partition(" (")
             work = StepInfo(f"Host {name}", (), (origin[:-1],) if origin else (), 0, 0)

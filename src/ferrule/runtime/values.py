@@ -68,19 +68,21 @@ def _references(holder: Sequence[Any], index: int) -> int:
 _ONLY_HOLDER = _references([object()], 0)
 
 
-def unshared(holder: Sequence[Any], index: int) -> Any:
-    """`holder[index]`, or a copy if anything else can reach it or its memory, as an input or a weight might."""
-    if _references(holder, index) > _ONLY_HOLDER or type(value := holder[index]) not in _CONTAINERS:
+def unshared(holder: Sequence[Any], index: int, fresh: set[int]) -> Any:
+    """`holder[index]`, or a copy if anything else can reach it or its memory, as an input or a weight might.
+
+    `fresh` has the identities of arrays that this run has filled and not yet handed over.
+    """
+    if id(holder[index]) in fresh:
+        fresh.remove(id(holder[index]))
+        return holder[index]
+    if sys.getrefcount(holder[index]) > _ONLY_HOLDER or (kind := type(value := holder[index])) not in _CONTAINERS:
         return copied(holder[index])
-    if type(value) is list:
+    if kind is list:
         if value and type(value[0]) is dict and max(map(sys.getrefcount, value)) <= _ONLY_HOLDER:
             return value
-        return [unshared(value, number) for number in range(len(value))]
-    return (
-        copied(value)
-        if isinstance(value, np.ndarray) and not (value.flags.owndata and value.flags.writeable)
-        else value
-    )
+        return [unshared(value, number, fresh) for number in range(len(value))]
+    return value if kind is dict or ((flags := value.flags).owndata and flags.writeable) else copied(value)
 
 
 def content_digest(value: Any) -> str:

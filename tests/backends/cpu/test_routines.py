@@ -131,6 +131,21 @@ def test_random_forests(seed, monkeypatch):
     assert_compiled_and_right(graph, ["host", "avx2", "neon-shaped"][seed % 3], monkeypatch, feeds)
 
 
+@pytest.mark.parametrize("aggregate", AGGREGATES)
+@pytest.mark.parametrize(("trees", "mixed"), [(450, False), (901, False), (901, True)])
+def test_large_forests_with_a_target_to_a_tree(trees, mixed, aggregate, monkeypatch):
+    rng, leaves = np.random.default_rng(trees), np.arange(2 * trees)
+    tests = rng.integers(3, size=trees), np.zeros(trees, np.uint8), rng.random(trees), rng.random(trees) < 0.5
+    targets = leaves // 2 % 3
+    targets[-1] = 3 if mixed else targets[-1]  # Only some rows then vote for the last target.
+    votes = leaves, targets, rng.integers(-9, 9, leaves.size) / 4
+    forest = Forest(np.arange(trees), *tests, ~leaves.reshape(-1, 2), *votes, 3 + mixed, aggregate)
+    x = ferrule.parameter("x", np.float32, ["rows", 3])
+    types = [TensorType(np.dtype(kind), (x.shape[0], 3 + mixed)) for kind in (np.float64, bool)]
+    graph = ferrule.Graph([x], dict(zip("sv", on_host("Trees", forest.predict, [x], *types), strict=True)))
+    assert_compiled_and_right(graph, "host", monkeypatch, [{"x": rng.random((n, 3), np.float32)} for n in (0, 1, 150)])
+
+
 @pytest.mark.parametrize(
     "keys",
     [

@@ -26,7 +26,7 @@ from ferrule.backends.cpu.kernels.conv import (
     winograd_1d,
 )
 from ferrule.backends.cpu.kernels.gemm import amx, driver
-from ferrule.backends.cpu.kernels.pointwise import concat, multi_output, transpose
+from ferrule.backends.cpu.kernels.pointwise import byte_lookup, concat, multi_output, transpose
 from ferrule.backends.device import Progress
 from ferrule.codegen import reduce, scan, script
 from ferrule.codegen.kernel_cache import KernelCache
@@ -59,6 +59,7 @@ TEMPLATES: dict[type, Callable[[Any, CpuEmitter], None]] = {
     PrefixScan: scan.emit_prefix_scan,
     RoutineKernel: script.emit_routine,
     scatter.ScatterKernel: scatter.emit_scatter,
+    byte_lookup.ByteLookupKernel: byte_lookup.emit_byte_lookup,
     concat.ConcatKernel: concat.emit_concat,
     multi_output.MultiOutputPointwise: multi_output.emit_multi_output,
     segments.BuildSegments: segments.emit_build_segments,

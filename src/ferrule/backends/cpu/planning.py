@@ -21,6 +21,7 @@ from ferrule.lower.regions import lower
 from ferrule.lower.steps import Plan
 from ferrule.passes import decompose, optimize
 from ferrule.passes.block_weights import keep_block_weights_narrow
+from ferrule.passes.byte_tables import tabulate_byte_function
 from ferrule.passes.folding import folding, is_dequantized
 from ferrule.passes.integer_gemm import integer_product, integer_product_of_variables, quantized_product
 from ferrule.passes.padding import skip_padding
@@ -48,7 +49,8 @@ def run_passes(graph: Graph, device: Any) -> None:
     optimize(graph)
     # Winograd's quarter of the multiplications beats pairs of 16-bit numbers, but not fours of bytes.
     in_float = (lambda _: False) if has_byte_quads(device.target) or not device.winograd else suits_winograd
-    quantized = [integer_product, quantized_product(in_float), folding(is_dequantized), requantize_in_one_step]
+    quantized = [integer_product, quantized_product(in_float), folding(is_dequantized)]
+    quantized += [tabulate_byte_function, requantize_in_one_step]
     rewrite(
         graph, [*quantized, integer_product_of_variables, keep_block_weights_narrow, recognize_swish, *group_norm.RULES]
     )

@@ -117,3 +117,16 @@ def test_the_pool_orders_its_memory(processor, update):
 @pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (8, True)])
 def test_block_quantized_weights_on_integers(bits, has_zeros, target, monkeypatch):
     assert_rounds_only_the_rows(bits, 32, 100, has_zeros, target, monkeypatch)
+
+
+@on_one_processor
+def test_a_table_of_bytes(target, monkeypatch):
+    x, scale, zero = (
+        ferrule.parameter("x", np.uint8, (300,)),
+        ops.constant(0.02, np.float32),
+        ops.constant(np.uint8(99)),
+    )
+    graph = ferrule.Graph([x], {"y": ops.quantize(ops.tanh(ops.dequantize(x, scale, zero)), scale, zero)})
+    feeds = {"x": np.arange(300).astype(np.uint8)}
+    wanted = ferrule.compile(graph, "reference").run(feeds)["y"]
+    np.testing.assert_array_equal(compile_for(graph, target, monkeypatch).run(feeds)["y"], wanted)

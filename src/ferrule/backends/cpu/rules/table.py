@@ -6,7 +6,7 @@ from ferrule import ops
 from ferrule.backends.cpu.routines.selection import lower_true_first
 from ferrule.backends.cpu.routines.sorting import lower_arg_sort
 from ferrule.backends.cpu.rules import conv, conv_backward, conv_transpose, matmul, training, winograd_training
-from ferrule.backends.cpu.rules.activations import lower_gelu, lower_swish
+from ferrule.backends.cpu.rules.activations import lower_byte_lookup, lower_gelu, lower_swish
 from ferrule.backends.cpu.rules.attention import lower_attention
 from ferrule.backends.cpu.rules.block_product import has_block_kernel, lower_block_product
 from ferrule.backends.cpu.rules.scatter import lower_scatter
@@ -20,6 +20,7 @@ from ferrule.ops.integer import IntegerGemm
 from ferrule.ops.layers import CappedAttention, Gelu, LogSoftmax, MaskedAttention
 from ferrule.ops.quantization import BlockProduct, IntegerBlockProduct
 from ferrule.ops.training import Swish
+from ferrule.passes.byte_tables import ByteLookup
 from ferrule.passes.padding import LiveRowsProduct
 
 
@@ -52,6 +53,7 @@ RULES: dict[type, LoweringRule] = {
     LogSoftmax: lower_row_normalize,
     Gelu: lower_gelu,
     Swish: lower_swish,
+    ByteLookup: lower_byte_lookup,
     ops.ArgSort: lower_arg_sort,
     TrueFirst: lower_true_first,
     ops.Attention: lower_attention,

@@ -209,14 +209,18 @@ def _places(keys: Sequence[Any]) -> dict[Any, int]:
 
 
 def _values_of(mapping: Any, *, keys: Sequence[Any] | None, dtype: DType) -> Array:
-    require(isinstance(mapping, dict), "its input must be a map")
+    if not isinstance(mapping, dict):
+        raise ShapeError("its input must be a map")
     absent = "" if dtype == STRING else 0
     if keys is None or len(keys) < 2 * len(mapping) or len(places := _places(keys)) < len(keys):
         return np.array([[mapping.get(key, absent) for key in (sorted(mapping) if keys is None else keys)]], dtype)
     # A sparse map is quicker walked than the keys.
-    row = np.full(len(keys) + 1, absent, dtype)
-    row[list(map(places.get, mapping, repeat(-1)))] = list(mapping.values())
-    return row[None, :-1]
+    row = np.full((1, len(keys)), absent, dtype) if dtype == STRING else np.zeros((1, len(keys)), dtype)
+    cells: Any = row[0].data if dtype == FLOAT32 else row[0]  # A memoryview is set three times as quickly.
+    for key, value in mapping.items():
+        if key in places:
+            cells[places[key]] = value
+    return row
 
 
 @ml_op("DictVectorizer")
@@ -233,7 +237,9 @@ def _cast_values(mapping: Any, *, keys: Sequence[int] | None, dtype: DType) -> A
         text = {key: value if isinstance(value, str) else f"{np.float32(value):f}" for key, value in mapping.items()}
         values = _values_of(text, keys=keys, dtype=dtype)
         return values if keys is None else np.where([key in mapping for key in keys], values, "0.f")
-    return _values_of(dict(zip(mapping, map(float, mapping.values()), strict=True)), keys=keys, dtype=dtype)
+    if isinstance(next(iter(mapping.values()), None), str):
+        mapping = {key: float(value) for key, value in mapping.items()}
+    return _values_of(mapping, keys=keys, dtype=dtype)
 
 
 @ml_op("CastMap")
