@@ -85,6 +85,7 @@ FUNCTIONS: dict[Word, Place] = {
         f"{_ONNX}.ml.features",
         "look_up=_looked_up map.cast=_cast_values map.values=_values_of map.zip=_zipped",
     ),
+    **_rows(f"{_ONNX}.losses", "dropout=_dropped"),
     **_rows(f"{_ONNX}.ml.linear", "couple_classes=_coupled"),
     **_rows(f"{_ONNX}.products", "determinant=_determinants"),
     **_rows(

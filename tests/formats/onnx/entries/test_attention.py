@@ -87,6 +87,19 @@ def test_linear_attention_with_equal_keys_and_a_full_reset(device):
     assert_close(sample.run(device), onnx_reference(sample))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("spoilt", [1, 2, 4, 5])
+def test_linear_attention_keeps_a_nan_from_earlier_tokens(spoilt, device):
+    draw = Draw(0, 1, 1)
+    gates = abs(draw.normal(2, 1, 30, 1)) / 2
+    inputs = [*(draw.normal(1, 30, 4) / 2 for _ in range(3)), None, -gates[0], gates[1]]
+    inputs[spoilt][0, 25] = np.nan
+    sample = Sample("LinearAttention", *inputs, q_num_heads=1, kv_num_heads=1, outputs=2, opset=29)
+    found, wanted = sample.run(device)[0], onnx_reference(sample)[0]
+    assert np.isfinite(wanted[0, :25]).all() and np.isnan(wanted[0, 25:]).all()
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
 @seeds(4)
 def test_causal_convolution(device, seed):
     def make(draw):

@@ -8,6 +8,7 @@ import pytest
 from onnx import TensorProto
 from support.onnx_ops.one_node import DEVICES, Call, Stored, assert_same, floats, ints
 
+import ferrule
 from ferrule.errors import DivisionError, IndexRangeError, ModelError, RunError, ShapeError, UnsupportedError
 
 INF, NAN = math.inf, math.nan
@@ -251,6 +252,16 @@ def test_dropout_in_training_keeps_the_expected_share(device):
     y, kept = Call("Dropout", 13, x, np.float32(0.25), np.bool_(True), seed=1, outputs=2).run(device)
     assert kept.mean() == pytest.approx(0.75, abs=0.02)
     np.testing.assert_array_equal(y, np.where(kept, 4, 0))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("suffix", ["onnx", "ferrule"])
+def test_seeded_dropout_draws_anew_when_its_mode_is_fed(suffix, device, tmp_path):
+    call = Call("Dropout", 13, np.ones(200, np.float32), np.float32(0.5), np.bool_(True), seed=1)
+    ferrule.save(call.graph(), tmp_path / f"model.{suffix}")
+    program = ferrule.compile(ferrule.load(tmp_path / f"model.{suffix}"), device)
+    assert (program.run(call.feeds)["y0"] != program.run(call.feeds)["y0"]).any()
+    assert program.run(call.feeds | {"x2": np.array(False)})["y0"].all()
 
 
 @pytest.mark.parametrize("device", DEVICES)

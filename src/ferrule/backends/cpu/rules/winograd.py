@@ -26,6 +26,8 @@ from ferrule.lower.windows import WindowAxis, window_axes
 LEAST_CHANNELS, LEAST_CHANNELS_ON_A_LINE = 16, 32
 # The transformed weights are larger, which fewer results cannot pay for.
 LEAST_RESULTS = 100
+# An open line may be short. Larger weights would then take longer to read than they save, and triple the memory.
+MOST_WEIGHTS_ON_AN_OPEN_LINE = 1 << 18
 # The share of the patches' results that must be real ones.
 LEAST_USE = 0.5
 
@@ -43,6 +45,8 @@ def suits_winograd(value: Output) -> bool:
     (batch, _, *space), channels = map(hint, value.shape), min(hint(outputs) // op.groups, hint(depth))
     if (axis := _line_axis(op, (*window,))) is not None:
         axes, fits = [axis], op.groups == 1 and hint(window[axis]) >= 3 and channels >= LEAST_CHANNELS_ON_A_LINE
+        if not isinstance(value.shape[2 + axis], int):
+            fits = fits and hint(outputs * depth * window[axis]) <= MOST_WEIGHTS_ON_AN_OPEN_LINE
     else:
         axes, fits = [-2, -1], window[-2:] == [3, 3] and len(window) <= 3 and channels >= LEAST_CHANNELS
     if not fits or batch * math.prod(space) < LEAST_RESULTS:

@@ -39,14 +39,22 @@ def _affinities(rows: Output, keys: Output, faded: Output, diagonal: int) -> Out
     return ops.where(ops.constant(np.tri(fixed(keys.shape[-2]), k=diagonal, dtype=bool)), products, 0)
 
 
+def _lower_times(lower: Output, x: Output) -> Output:
+    """`lower @ x` without the zeros above the diagonal, through which a token's NaN would reach earlier tokens."""
+    if (size := fixed(lower.shape[-1])) == 1:
+        return lower * x
+    is_used = ops.constant(np.tri(size, dtype=bool)[..., None])
+    return ops.reduce_sum(ops.where(is_used, lower[..., None] * x[..., None, :, :], 0), -2)
+
+
 def _inverse(lower: Output) -> Output:
     """Of `1 + lower`, which is (1 - L)(1 + L^2)(1 + L^4)... for a strictly lower L. Terms cancel, hence float64."""
     size = fixed(lower.shape[-1])
     power = -ops.cast(lower, FLOAT64)
     total = power + np.eye(size)
     for _ in range((size - 1).bit_length() - 1):
-        power = power @ power
-        total = total + total @ power
+        power = _lower_times(power, power)
+        total = total + _lower_times(total, power)
     return ops.cast(total, FLOAT32)
 
 
@@ -59,7 +67,7 @@ def _scan(
     writes = [values]
     if rates is not None:  # Each update corrects what those before it wrote, which is a triangular system.
         mixture = _inverse(rates * _affinities(keys, keys, faded, -1))
-        writes = [mixture @ (rates * values), mixture @ (rates * keys * _factor(faded))]
+        writes = [_lower_times(mixture, rates * x) for x in (values, keys * _factor(faded))]
     sequences = [ops.move_axis(x, -1, -2) for x in (_factor(last), keys * _factor(last - faded))] + writes
     if chunks == 1:
         history = ops.stack([start, *_advance(start, *(x[0] for x in sequences))])
@@ -67,7 +75,7 @@ def _scan(
         (history,) = recur(_advance, [start], sequences)
     before = ops.narrow(history, 0, 0, chunks)
     updates = values if rates is None else writes[0] - writes[1] @ before
-    return (queries * _factor(faded)) @ before + _affinities(queries, keys, faded, 0) @ updates, history
+    return (queries * _factor(faded)) @ before + _lower_times(_affinities(queries, keys, faded, 0), updates), history
 
 
 @onnx_op("LinearAttention", since=27)

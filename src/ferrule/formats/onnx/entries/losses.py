@@ -7,13 +7,14 @@ import math
 from ferrule import ops
 from ferrule.formats.onnx.entries.common.operands import unwrapped
 from ferrule.formats.onnx.registry import onnx_op
-from ferrule.ir import Output
-from ferrule.ir.types import BOOL, INT64
+from ferrule.ir import Output, TensorType
+from ferrule.ir.types import BOOL, FLOAT32, INT64
 from ferrule.ops.builders.arguments import Ints, one_of, require_rank, scalar, shaped, widen
 from ferrule.ops.checks import require
+from ferrule.ops.dynamic import when_known
 from ferrule.ops.elementwise import relaxed_cast
 from ferrule.ops.known import known_array
-from ferrule.ops.random import uniform
+from ferrule.ops.random import random_key, uniform
 
 
 @onnx_op("NegativeLogLikelihoodLoss")
@@ -59,14 +60,22 @@ def softmax_cross_entropy(
 def dropout(
     x: Output, ratio: Output | None = None, training: Output | None = None, *, seed: int | None = None
 ) -> list[Output]:
-    if training is None or not known_array(scalar(training, "training_mode")):
+    if training is None:
         return [x, ops.full(x.shape, True, BOOL)]
+    # The key is made now, even if the rest must wait for the mode: each new key restarts a seed's sequence.
+    inputs = [x, random_key(seed), training, ops.constant(0.5, FLOAT32) if ratio is None else ratio]
+    return when_known("Dropout", _dropped, inputs, [TensorType(x.dtype, x.shape), TensorType(BOOL, x.shape)], [2, 3])
+
+
+def _dropped(x: Output, key: Output, training: Output, ratio: Output) -> list[Output]:
+    if not known_array(scalar(training, "training_mode")):
+        return dropout(x)
     wide = widen(x)
-    share = 0.5 if ratio is None else float(known_array(widen(scalar(ratio, "the ratio"))))
+    share = float(known_array(widen(scalar(ratio, "the ratio"))))
     require(0 <= share < 1, f"the ratio must be at least 0 and below 1, but is {share}")
     if share == 0:
         return dropout(x)
-    kept = ops.greater_equal(uniform(x.shape, wide.dtype, seed), share)
+    kept = ops.greater_equal(uniform(x.shape, wide.dtype, key), share)
     return [relaxed_cast(wide * ops.cast(kept, wide.dtype) / (1 - share), x.dtype), kept]
 
 

@@ -86,6 +86,12 @@ def _count_up(scope: Scope, count: Output) -> str:
     return scope.emit("Range", scope.constant(0), ops.reshape(count, []), scope.constant(1))
 
 
+@_function("dropout")
+def _dropout(scope: Scope, x: Output, key: Output, training: Output, ratio: Output) -> list[str]:
+    seed = getattr(getattr(key.op, "function", None), "seed", None)
+    return scope.emit_many("Dropout", 2, x, ratio, training, seed=None if seed is None else int(seed))
+
+
 @_function("first")
 def _first(scope: Scope, x: Output, count: Output) -> str:
     return scope.emit("Slice", x, scope.constant([0]), ops.reshape(count, [1]), scope.constant([0]))
