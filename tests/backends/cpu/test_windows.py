@@ -34,3 +34,13 @@ def test_taps_that_see_only_padding_are_dropped_if_finite(corner, monkeypatch):
     program, feeds = compile_for(graph, "host", monkeypatch), {"x": floats(1, 4, 5, 30)}
     assert not difference(program.run(feeds)["y"], ferrule.compile(graph, "reference").run(feeds)["y"])
     assert sum(step.operations for step in steps_of(program, feeds)) == 2 * 150 * 24 * (3 if corner == 1 else 9)
+
+
+@pytest.mark.parametrize("combine", ["maximum", "add"])
+@pytest.mark.parametrize(("strides", "before", "after"), [(2, 1, 1), (1, 1, 1), (2, 0, 2), (1, 3, 0)])
+def test_padded_pools_on_a_large_planar_image(combine, strides, before, after):
+    x, image = ferrule.parameter("x", np.float32, (2, 9, 61, 64)), floats(2, 9, 61, 64)
+    image[0, 0, 0, 0] = image[1, 2, 30, 63] = np.nan
+    graph = ferrule.Graph([x], {"y": ops.pool(combine, x, 3, strides=strides, before=before, after=after)})
+    found, wanted = (ferrule.compile(graph, device).run({"x": image})["y"] for device in ("cpu", "reference"))
+    np.testing.assert_allclose(found, wanted, atol=1e-5)
