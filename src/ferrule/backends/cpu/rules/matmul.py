@@ -180,7 +180,7 @@ def _transposed_in_place(left: Formula, tile: MicroTile, columns: Size) -> View 
     view = left.as_view()
     if view is None or tile.arithmetic != GemmTypes.plain(view.dtype) or view.strides[-2] != 1:
         return None
-    is_cheap = hint(columns) <= 4 * tile.width or hint(view.shape[-1]) <= ROWS_TO_PACK_FOR
+    is_cheap = hint(columns) <= 6 * tile.width or hint(view.shape[-1]) <= ROWS_TO_PACK_FOR
     return view if is_cheap and isinstance(view.strides[-1], int) and view.strides[-1] > 1 else None
 
 
