@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ferrule.backends.cpu.chains import fuse_chains
+from ferrule.backends.cpu.in_place import normalize_in_place
 from ferrule.backends.cpu.kernels.gemm.types import has_byte_quads
 from ferrule.backends.cpu.kernels.pointwise.concat import fuse_concats
 from ferrule.backends.cpu.kernels.pointwise.multi_output import fuse_multi_output
@@ -62,4 +63,5 @@ def plan(region: Region, device: Any) -> Plan:
     machine = Machine(
         device.target, device.half, device.winograd, device.has_amx, device.cache_bytes // 4, device.tuning
     )
-    return fuse_chains(fuse_multi_output(fuse_concats(lower(region, RULES, machine))), machine.busy_bytes)
+    fused = fuse_chains(fuse_multi_output(fuse_concats(lower(region, RULES, machine))), machine.busy_bytes)
+    return normalize_in_place(fused)
