@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -24,7 +25,7 @@ from ferrule.compiler.source import Source
 from ferrule.errors import FerruleError, RunError
 from ferrule.forking import no_fork
 from ferrule.runtime.artifact import Artifact
-from ferrule.runtime.executable import Executable, Mismatch, StopTest, Trace
+from ferrule.runtime.executable import Executable, HostFunction, Mismatch, StopTest, Trace
 
 MAX_EXECUTABLES = 32
 
@@ -63,6 +64,8 @@ class Function:
         self.executables: list[Executable] = []
         self.count = 0
         self.reason = "it is compiled when a run first reaches it"
+        # Every executable draws from the first one's random keys, so that a seed's sequence never starts again.
+        self.random_keys: dict[tuple[str, int], HostFunction] = {}
         # Only those who need another executable take it.
         self.lock = threading.Lock()
 
@@ -151,9 +154,13 @@ class Function:
         if artifact.graphs:
             from ferrule.compiler.host import host_function
 
+            seen = Counter[str]()
             for number, graph in enumerate(artifact.graphs):
-                inner = partial(self._inner, f"{artifact.name} {number}")
-                executable.host_functions.append(host_function(graph, inner, executable.inner))
+                call = host_function(graph, partial(self._inner, f"{artifact.name} {number}"), executable.inner)
+                if graph.label.startswith("RandomKey"):
+                    seen[graph.label] += 1
+                    call = self.random_keys.setdefault((graph.label, seen[graph.label]), call)
+                executable.host_functions.append(call)
                 if graph.kind == "numpy":
                     compiler.host_ops[graph.label] = None
         # The first is kept for good: it is the one for the usual inputs.

@@ -27,7 +27,7 @@ _GROWTH, _GROWTH_BY_PADDING = 2, 16
 _LARGEST_GROWN = 1 << 26
 # Up to this size, a table such as attention's relative bias may grow as padding does.
 _LARGEST_TABLE = 1 << 19
-# Up to this size, such as a bank of mel filters has, it may grow by any factor.
+# A computed table of this size, such as a bank of mel filters, may grow by any factor.
 _SMALL_TABLE = 1 << 15
 
 

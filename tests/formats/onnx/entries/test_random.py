@@ -74,8 +74,10 @@ def test_a_seeded_sequence_goes_on_when_the_rank_is_learnt_late(device):
     model = Sample("RandomNormalLike", np.zeros(4, np.float32), seed=3.0).model()
     model.graph.input[0].type.tensor_type.ClearField("shape")
     program = ferrule.compile(ferrule.load(model.SerializeToString()), device)
-    numbers = [program.run({"x0": np.zeros(shape, np.float32)})["y0"].ravel() for shape in (4, 4, (2, 2))]
-    assert len(np.unique(numbers)) == 12
+    for _ in range(2):  # A copy has code for both ranks from the start.
+        numbers = [program.run({"x0": np.zeros(shape, np.float32)})["y0"].ravel() for shape in (4, 4, (2, 2))]
+        assert len(np.unique(numbers)) == 12
+        program = pickle.loads(pickle.dumps(program))
 
 
 def test_two_nodes_draw_different_numbers(device):
