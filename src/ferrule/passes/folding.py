@@ -57,9 +57,8 @@ def folding(held: Callable[[Output], bool]) -> Rule:
         growth = _GROWTH_BY_PADDING if isinstance(op, Concat) or is_small_table else _GROWTH
         whole = [s.static_shape for s in sources]
         largest = max(count, *map(math.prod, whole))
-        if largest > max(
-            _SMALL_TABLE if is_small_table else _ALWAYS_FOLDED, given, min(given * growth, _LARGEST_GROWN)
-        ):
+        always = _SMALL_TABLE if isinstance(op, Elementwise) else _ALWAYS_FOLDED
+        if largest > max(always, given, min(given * growth, _LARGEST_GROWN)):
             return Declined("the result would be much larger than what is stored now")
         try:
             inputs = [

@@ -70,14 +70,14 @@ def test_runs_differ_and_only_a_seed_repeats_them(device, seed):
         assert np.array_equal([other.run({})["y0"] for _ in range(2)], [first, second]) == (seed is not None)
 
 
-def test_a_seeded_sequence_goes_on_when_the_rank_is_learnt_late(device):
+def test_a_seeded_sequence_goes_on_when_the_rank_is_learnt_late(device, tmp_path):
     model = Sample("RandomNormalLike", np.zeros(4, np.float32), seed=3.0).model()
     model.graph.input[0].type.tensor_type.ClearField("shape")
-    program = ferrule.compile(ferrule.load(model.SerializeToString()), device)
-    for _ in range(2):  # A copy has code for both ranks from the start.
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    for _ in range(2):  # The second program reads the code for each rank from the cache.
+        program = ferrule.compile(ferrule.load(path), device)
         numbers = [program.run({"x0": np.zeros(shape, np.float32)})["y0"].ravel() for shape in (4, 4, (2, 2))]
         assert len(np.unique(numbers)) == 12
-        program = pickle.loads(pickle.dumps(program))
 
 
 def test_two_nodes_draw_different_numbers(device):
