@@ -10,11 +10,10 @@ from ferrule.c_library.layout import ELEMENT_TYPES, MAX_RANK
 from ferrule.collector import collector_paused
 from ferrule.compiler import pipeline
 from ferrule.compiler.feeds import check_shapes, unknown_name
-from ferrule.compiler.interface import InputType
 from ferrule.compiler.log import ProgressLine
 from ferrule.compiler.request import NeedsInputs, Observer, Request
 from ferrule.compiler.source import Source
-from ferrule.compiler.state import Link
+from ferrule.compiler.state import links_of
 from ferrule.errors import UnsupportedError
 from ferrule.ir import Array, TensorType
 from ferrule.ir.types import STRING
@@ -67,8 +66,7 @@ def compile_model(source: Source, has_state: bool, device: Cpu, request: Request
         if name not in declared:
             raise unknown_name("input", name, declared)
     check_shapes(declared, shapes)
-    rows = source.interface.metadata["state"] if has_state else []
-    links = [Link(input, output, InputType(*type), *rest) for input, output, type, *rest in rows]
+    links = links_of(source) if has_state else []
     if skipping := [link.output for link in links if link.skips_empty]:
         raise UnsupportedError(f"a branch leaves the state {skipping[0]!r} empty; feed it by hand in place of state=")
     growing = {link.input: link.marker for link in links if link.axis is not None}

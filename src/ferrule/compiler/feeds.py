@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.compiler.dlpack import from_dlpack
 from ferrule.compiler.interface import InputType
 from ferrule.errors import FeedError
 from ferrule.forking import no_fork
+from ferrule.runtime.dlpack import from_dlpack
 from ferrule.runtime.values import DeviceArray, row_major
 
 if TYPE_CHECKING:

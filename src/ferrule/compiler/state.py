@@ -70,13 +70,18 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_free_turns)
 
 
+def links_of(source: Source) -> list[Link]:
+    """Of a source that has been given state."""
+    rows = source.interface.metadata["state"]
+    return [Link(input, output, InputType(*type), *rest) for input, output, type, *rest in rows]
+
+
 class StatefulProgram(Program):
     """One sequence at a time: runs take turns, and one that fails leaves the state as it was."""
 
     def __init__(self, source: Source, options: Options) -> None:
         super().__init__(source, options)
-        rows = source.interface.metadata["state"]
-        self._links = [Link(input, output, InputType(*type), *rest) for input, output, type, *rest in rows]
+        self._links = links_of(source)
         self._growing = [link for link in self._links if link.axis is not None]
         self._skipping = [link.input for link in self._links if link.skips_empty]
         self._turn = threading.RLock()

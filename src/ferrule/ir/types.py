@@ -53,6 +53,12 @@ def register_type(dtype: DType) -> DType:
     return FLOAT32 if dtype in SHORT_FLOATS else dtype
 
 
+def is_exact_in_bfloat16(array: Array) -> bool:
+    """Of float32 numbers. A corner is looked at first, which settles it for most arrays."""
+    corner = array[(slice(8),) * array.ndim]
+    return not any(np.bitwise_or.reduce(part.view(np.uint32), None) & 0xFFFF for part in (corner, array))
+
+
 def lowest(dtype: DType) -> Any:
     """The value that never wins a maximum."""
     return -math.inf if is_float(dtype) else False if dtype == BOOL else int(ml_dtypes.iinfo(dtype).min)

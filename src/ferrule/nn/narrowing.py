@@ -7,17 +7,14 @@ from collections.abc import Collection
 import numpy as np
 
 from ferrule.ir import Array, Graph
-from ferrule.ir.types import BFLOAT16, FLOAT32
+from ferrule.ir.types import BFLOAT16, FLOAT32, is_exact_in_bfloat16
 from ferrule.ops.sources import Constant
 
 LEAST_BYTES = 256 << 10
 
 
 def _is_exact(array: Array) -> bool:
-    if array.dtype != FLOAT32 or array.nbytes < LEAST_BYTES:
-        return False
-    sample = array[(slice(8),) * array.ndim]
-    return not any(np.bitwise_or.reduce(part.view(np.uint32), None) & 0xFFFF for part in (sample, array))
+    return array.dtype == FLOAT32 and array.nbytes >= LEAST_BYTES and is_exact_in_bfloat16(array)
 
 
 def take_narrowed(graph: Graph, spared: Collection[str]) -> dict[str, Array]:

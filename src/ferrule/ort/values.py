@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ferrule.compiler.dlpack import Capsule, from_dlpack
 from ferrule.errors import RunError
 from ferrule.forking import no_fork
 from ferrule.ort.providers import gpu_memory, is_cuda
 from ferrule.ort.translation import translated
+from ferrule.runtime.dlpack import Capsule, from_dlpack
 
 if TYPE_CHECKING:
     from ferrule.ir import Array, DType

@@ -76,7 +76,7 @@ def unshared(holder: Sequence[Any], index: int, fresh: set[int]) -> Any:
     if id(holder[index]) in fresh:
         fresh.remove(id(holder[index]))
         return holder[index]
-    if sys.getrefcount(holder[index]) > _ONLY_HOLDER or (kind := type(value := holder[index])) not in _CONTAINERS:
+    if _references(holder, index) > _ONLY_HOLDER or (kind := type(value := holder[index])) not in _CONTAINERS:
         return copied(holder[index])
     if kind is list:
         if value and type(value[0]) is dict and max(map(sys.getrefcount, value)) <= _ONLY_HOLDER:

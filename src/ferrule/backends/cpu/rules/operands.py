@@ -21,7 +21,7 @@ from ferrule.backends.cpu.kernels.gemm.types import (
 )
 from ferrule.ir import Array, DType, Node, Size
 from ferrule.ir.sizes import ceil_divide, hint
-from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, SHORT_FLOATS, register_type
+from ferrule.ir.types import BFLOAT16, FLOAT32, INT8, INT16, INT32, SHORT_FLOATS, is_exact_in_bfloat16, register_type
 from ferrule.lower.formula import Formula, apply
 from ferrule.lower.lowering import Lowering, constant_formula, constant_view
 from ferrule.lower.reductions import reduced
@@ -113,9 +113,9 @@ def lossless_type(weights: Array, may_use_float16: bool) -> DType:
     """The narrowest float that holds every weight exactly: half the bytes to read, and the same bits out."""
     if weights.dtype in SHORT_FLOATS:
         return weights.dtype if may_use_float16 or weights.dtype == BFLOAT16 else FLOAT32
-    sample = weights[(slice(8),) * weights.ndim]
-    if not any(np.bitwise_or.reduce(part.view(np.uint32), None) & 0xFFFF for part in (sample, weights)):
+    if is_exact_in_bfloat16(weights):
         return BFLOAT16
+    sample = weights[(slice(8),) * weights.ndim]
     with np.errstate(all="ignore"):
         if may_use_float16 and all(np.array_equal(part.astype(np.float16), part) for part in (sample, weights)):
             return np.dtype(np.float16)

@@ -85,30 +85,28 @@ def emit_on_planes(
     lowering.emit(winograd.Winograd(store, source, (*slides,), zeros, *panels, gains, tile.fetching(), block))
 
 
+def _emit_on_lines(
+    lowering: Lowering, op: ops.Conv, axis: int, source: View, result: View, weights: Array, tile: MicroTile
+) -> None:
+    outputs, depth, *window = weights.shape
+    zeros, gains = (constant_view(x).address for x in (np.zeros(depth, FLOAT32), winograd.channel_gains(weights, 1)))
+    order = [*(other for other in range(len(window) + 1) if other != axis + 1), axis + 1, len(window) + 1]
+    weights = weights.reshape(outputs, depth, -1)
+    packed = packed_constant(lowering, weights, tile, winograd_1d.transform_weights, "winograd")
+    direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 1, 0).reshape(-1, outputs), "direct")
+    points = winograd_1d.segments_of(window[axis])[1] + winograd.RESULTS - 1
+    block = min(max(lowering.device.busy_bytes // (points * depth * 4 * tile.rows), 3), 8)
+    slides = (_checked_axes(op, source, window)[axis],)
+    store, source = Store.plain(result.transposed(order)), source.transposed(order)
+    lowering.emit(winograd_1d.Winograd1d(store, source, slides, zeros, packed, direct, gains, tile.fetching(), block))
+
+
 def emit_winograd(lowering: Lowering, op: ops.Conv, formula: Formula, weights: Array, result: View) -> None:
-    source, groups, (outputs, depth, *window) = lowering.view(formula, contiguous=-1), op.groups, weights.shape
+    source, groups, (outputs, _, *window) = lowering.view(formula, contiguous=-1), op.groups, weights.shape
     tile = choose_tile(lowering.device.target, GemmTypes.plain(FLOAT32), outputs // groups)
-    zeros, gains = (
-        constant_view(x).address for x in (np.zeros(depth, FLOAT32), winograd.channel_gains(weights, groups))
-    )
     if (axis := _line_axis(op, (*window,))) is not None:
-        order = [*(other for other in range(len(window) + 1) if other != axis + 1), axis + 1, len(window) + 1]
-        weights = weights.reshape(outputs, depth, -1)
-        packed = packed_constant(lowering, weights, tile, winograd_1d.transform_weights, "winograd")
-        direct = packed_constant(lowering, weights, tile, lambda w: w.transpose(2, 1, 0).reshape(-1, outputs), "direct")
-        points = winograd_1d.segments_of(window[axis])[1] + winograd.RESULTS - 1
-        block = min(max(lowering.device.busy_bytes // (points * depth * 4 * tile.rows), 3), 8)
-        operands = (
-            source.transposed(order),
-            _checked_axes(op, source, window)[axis],
-            zeros,
-            packed,
-            direct,
-            gains,
-            tile.fetching(),
-            block,
-        )
-        return lowering.emit(winograd_1d.Winograd1d(Store.plain(result.transposed(order)), *operands))
+        return _emit_on_lines(lowering, op, axis, source, result, weights, tile)
+    gains = constant_view(winograd.channel_gains(weights, groups)).address
     weights = weights[:, :, None] if len(window) == 2 else weights
 
     def flat(w: Array) -> Array:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from ferrule import ops
 from ferrule.backends.cpu.kernels.conv.patch_transform import Matrix, PatchTransform
-from ferrule.backends.cpu.kernels.conv.winograd import POINTS, RESULTS, SIDE
+from ferrule.backends.cpu.kernels.conv.winograd import POINTS, RESULTS, SIDE, WEIGHT_TRANSFORM
 from ferrule.backends.cpu.kernels.gemm.microkernel import MicroTile, choose_tile
 from ferrule.backends.cpu.kernels.gemm.types import GemmTypes
 from ferrule.backends.cpu.rules import conv, conv_backward
@@ -26,10 +26,7 @@ from ferrule.lower.views import Address, Buffer, View, dense_view, permuted, tem
 from ferrule.lower.windows import channels_first, channels_last
 from ferrule.ops.derivatives import ConvWeightGradient
 
-_G = tuple(
-    tuple(number / 24 for number in row)
-    for row in [(6, 0, 0), (-4, -4, -4), (-4, 4, -4), (1, 2, 4), (1, -2, 4), (0, 0, 24)]
-)
+_G = tuple(map(tuple, WEIGHT_TRANSFORM.tolist()))
 _A = ((1, 0, 0, 0), (1, 1, 1, 1), (1, -1, 1, -1), (1, 2, 4, 8), (1, -2, 4, -8), (0, 0, 0, 1))
 _B_TURNED = (
     (4, 0, -5, 0, 1, 0),

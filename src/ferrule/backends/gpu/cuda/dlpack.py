@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -14,33 +12,10 @@ from ferrule.errors import FeedError
 from ferrule.ir import Array, DType
 from ferrule.ir.types import BFLOAT16, NATIVE_TYPES
 from ferrule.lower.views import dense_strides
+from ferrule.runtime.dlpack import tensor_in
 
 CPU, CUDA, CUDA_MANAGED = 1, 2, 13
 _REFUSALS = (TypeError, ValueError, BufferError, RuntimeError)
-
-
-class Tensor(ctypes.Structure):
-    """DLTensor, with which a DLManagedTensor begins."""
-
-    _fields_ = (
-        ("data", c_void_p),
-        ("device_type", c_int32),
-        ("device_id", c_int32),
-        ("ndim", c_int32),
-        ("code", c_uint8),
-        ("bits", c_uint8),
-        ("lanes", c_uint16),
-        ("shape", ctypes.POINTER(c_int64)),
-        ("strides", ctypes.POINTER(c_int64)),
-        ("byte_offset", c_uint64),
-    )
-
-
-_content = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
-
-
-def tensor_in(capsule: Any) -> Tensor:
-    return Tensor.from_address(_content(capsule, b"dltensor"))
 
 
 def _code(dtype: DType) -> int:

@@ -42,7 +42,7 @@ POINTS = SIDE * SIDE
 CELLS, MOST_ENERGY_RATIO = 3, 1024
 
 # The transforms interpolate at 0, 1, -1, 2, -2 and infinity.
-_WEIGHT_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+WEIGHT_TRANSFORM = np.array([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
 
 
 def by_tap(weights: Array, groups: int) -> Array:
@@ -54,7 +54,7 @@ def by_tap(weights: Array, groups: int) -> Array:
 
 def transform_weights(taps: Array) -> Array:
     """What `by_tap` gives, as (groups, 36 * layers * in, out of a group)."""
-    points = np.kron(_WEIGHT_TRANSFORM, _WEIGHT_TRANSFORM).astype(np.float32) @ taps.reshape(len(taps), 9, -1)
+    points = np.kron(WEIGHT_TRANSFORM, WEIGHT_TRANSFORM).astype(np.float32) @ taps.reshape(len(taps), 9, -1)
     return points.reshape(len(taps), -1, taps.shape[-1])
 
 

@@ -21,18 +21,16 @@ from typing import Any
 import numpy as np
 
 from ferrule.backends.cpu.emitter import CpuEmitter
-from ferrule.backends.cpu.kernels.conv.winograd import MOST_ENERGY_RATIO, RESULTS, lane_sums
-from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, MicroTile, PaddedSplit, RowSplit
+from ferrule.backends.cpu.kernels.conv.winograd import MOST_ENERGY_RATIO, RESULTS, Winograd, lane_sums
+from ferrule.backends.cpu.kernels.gemm.microkernel import MicroKernelTable, PaddedSplit, RowSplit
 from ferrule.codegen.formulas import EpilogueWriter
 from ferrule.codegen.loops import each_width, regroup
 from ferrule.codegen.windows import tap_offset, window_pointer
-from ferrule.ir import Array, Size
+from ferrule.ir import Array
 from ferrule.ir.sizes import ceil_divide, fixed, product
 from ferrule.ir.types import FLOAT32, INT64
 from ferrule.llvm.builder import Pointer, Value
-from ferrule.lower.steps import Kernel, Store
-from ferrule.lower.views import Address, View
-from ferrule.lower.windows import WindowAxis
+from ferrule.lower.steps import Store
 
 # The transforms interpolate at the first few of these, and at infinity.
 _PLACES = np.array([0, 1, -1, 2, -2, 0.5, -0.5])
@@ -92,36 +90,18 @@ def _combined(matrix: Array, values: Sequence[Value]) -> list[Value]:
 
 
 @dataclass(frozen=True)
-class Winograd1d(Kernel):
-    """The axes of the store and the source are (*lines, length, channels).
+class Winograd1d(Winograd):
+    """The axes of the store and the source are (*lines, length, channels), and `slides` has the one axis.
 
-    `weights` is (panels, points * segments * in channels, tile width). The rest is as for `Winograd`.
+    `weights` is (panels, points * segments * in channels, tile width).
     """
 
     label = "Winograd1d"
 
-    source: View
-    slide: WindowAxis
-    zeros: Address
-    weights: View
-    direct: View
-    gains: Address
-    tile: MicroTile
-    block: int
-
-    @property
-    def operations(self) -> Size:
-        return 2 * self.direct.shape[-2] * product(self.store.view.shape)
-
 
 def emit_winograd_1d(kernel: Winograd1d, emitter: CpuEmitter) -> None:
-    builder, tile, lanes, slide, gap = (
-        emitter.builder,
-        kernel.tile,
-        kernel.tile.lanes,
-        kernel.slide,
-        kernel.slide.dilation,
-    )
+    builder, tile, lanes, (slide,) = emitter.builder, kernel.tile, kernel.tile.lanes, kernel.slides
+    gap = slide.dilation
     *lines, length, columns = kernel.store.view.shape
     _, store, _ = regroup([1] * (len(lines) + 2), kernel.store)
     (segments, taps), depth = segments_of(slide.taps), fixed(kernel.source.shape[-1])
@@ -241,7 +221,7 @@ def _finish(
     results: Pointer,
     count: Any,
 ) -> None:
-    builder, tile, gap = emitter.builder, kernel.tile, kernel.slide.dilation
+    builder, tile, gap = emitter.builder, kernel.tile, kernel.slides[0].dilation
     with builder.loop(0, builder.least(RESULTS, (emitter.size(store.view.shape[-2] + gap - 1) - start) // gap)) as i:
         writer = EpilogueWriter(emitter, store, [*line, start + i * gap])
         writer.copy(results + i * tile.width, number * tile.width, count, tile.vectors)

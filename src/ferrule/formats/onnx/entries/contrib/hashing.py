@@ -11,11 +11,10 @@ from ferrule import ops
 from ferrule.formats.onnx.entries.common.operands import MICROSOFT
 from ferrule.formats.onnx.registry import onnx_op
 from ferrule.ir import Array, Output, TensorType
-from ferrule.ir.types import INT32, STRING
+from ferrule.ir.types import INT32, STRING, UINT32
 from ferrule.ops.checks import require
 from ferrule.ops.host_ops import on_host
 
-UINT32 = np.dtype(np.uint32)
 _MASK = 0xFFFFFFFF
 
 

@@ -1,8 +1,9 @@
-"""Other libraries' tensors in main memory as arrays, with the element types that NumPy's DLPack import lacks."""
+"""DLPack capsules, and those in main memory as arrays, with the element types that NumPy's import lacks."""
 
 from __future__ import annotations
 
 import ctypes
+from ctypes import c_int32, c_int64, c_uint8, c_uint16, c_uint64, c_void_p
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import numpy as np
 from ferrule.runtime.values import dtype_named
 
 if TYPE_CHECKING:
-    from ferrule.ir import Array
+    from numpy.typing import NDArray
 
 _UNSIGNED = 1
 # By DLPack's code for the type, and its width.
@@ -26,26 +27,35 @@ _NARROW_FLOATS = {
 # Where the DLTensor lies in each kind of capsule.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
 _is_valid = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
-_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
+_pointer = ctypes.PYFUNCTYPE(c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
-class _TensorHead(ctypes.Structure):
+class Tensor(ctypes.Structure):
+    """DLTensor."""
+
     _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("device_type", ctypes.c_int32),
-        ("device_id", ctypes.c_int32),
-        ("ndim", ctypes.c_int32),
-        ("code", ctypes.c_uint8),
-        ("bits", ctypes.c_uint8),
+        ("data", c_void_p),
+        ("device_type", c_int32),
+        ("device_id", c_int32),
+        ("ndim", c_int32),
+        ("code", c_uint8),
+        ("bits", c_uint8),
+        ("lanes", c_uint16),
+        ("shape", ctypes.POINTER(c_int64)),
+        ("strides", ctypes.POINTER(c_int64)),
+        ("byte_offset", c_uint64),
     )
 
 
-def _head(capsule: Any) -> _TensorHead:
-    for name, offset in _OFFSETS.items():
-        if _is_valid(capsule, name):
-            return _TensorHead.from_address(_pointer(capsule, name) + offset)
+def tensor_in(capsule: Any, kind: bytes = b"dltensor") -> Tensor:
+    return Tensor.from_address(_pointer(capsule, kind) + _OFFSETS[kind])
+
+
+def _head(capsule: Any) -> Tensor:
+    """Of either kind of capsule."""
+    for kind in _OFFSETS:
+        if _is_valid(capsule, kind):
+            return tensor_in(capsule, kind)
     raise TypeError(f"a {type(capsule).__name__} is not an unused DLPack capsule; export the tensor again")
 
 
@@ -79,7 +89,7 @@ class _AsUnsigned:
         return capsule
 
 
-def from_dlpack(tensor: Any) -> Array:
+def from_dlpack(tensor: Any) -> NDArray[Any]:
     """An array that shares the tensor's memory."""
     exporter: Any = _AsUnsigned(tensor)
     array = np.from_dlpack(exporter)
