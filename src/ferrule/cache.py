@@ -8,6 +8,7 @@ import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, BinaryIO
 
 from blake3 import blake3
@@ -15,6 +16,7 @@ from blake3 import blake3
 from ferrule.errors import UnsupportedError
 from ferrule.files import atomic_write
 from ferrule.forking import no_fork
+from ferrule.threads import uninterrupted
 
 # The two shelves: machine code, and everything that is kept for whole models.
 OBJECTS, MODELS = "objects", "models"
@@ -133,11 +135,11 @@ _writers: dict[str, threading.Thread] = {}
 
 def write_later(key: str, work: Callable[[], None]) -> None:
     """Do `work` on a thread that yields to all others. Neither a fork nor the end of the process cuts it short."""
-    started, folder = threading.Event(), cache_folder()
+    started, folder = SimpleQueue[None](), cache_folder()
 
     def run() -> None:
         with no_fork():
-            started.set()
+            started.put(None)
             _settled.folder = folder and folder.absolute()
             if sys.platform == "linux":  # There a priority belongs to one thread.
                 with suppress(OSError):
@@ -146,13 +148,13 @@ def write_later(key: str, work: Callable[[], None]) -> None:
 
     thread = threading.Thread(target=run, name="ferrule-cache", daemon=False)
     try:
-        thread.start()
+        uninterrupted(thread.start)
     except RuntimeError:  # The interpreter is ending, or the system allows no more threads.
         return
     for old in [old for old, other in list(_writers.items()) if not other.is_alive()]:
         _writers.pop(old, None)
     _writers[key or str(thread.ident)] = thread
-    started.wait()
+    started.get()
 
 
 def finish_writing(key: str | None = None) -> None:

@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import threading
@@ -114,8 +115,9 @@ def _other_threads():
     found = {}
     for task in Path("/proc/self/task").iterdir():
         if int(task.name) != threading.get_native_id():
-            status = dict(line.split(":", 1) for line in (task / "status").read_text().splitlines())
-            found[task.name] = status["State"].split()[0], status.get("voluntary_ctxt_switches")
+            with suppress(OSError):  # It has just ended.
+                status = dict(line.split(":", 1) for line in (task / "status").read_text().splitlines())
+                found[task.name] = status["State"].split()[0], status.get("voluntary_ctxt_switches")
     return found
 
 
@@ -134,7 +136,10 @@ def idle():
 def one_thread_starts_no_worker():
     before = _other_threads()
     serve(open_session(threads=1))
-    assert _other_threads().keys() == before.keys()
+    deadline = time.monotonic() + 60  # The compiler's threads take a moment to go.
+    while _other_threads().keys() != before.keys():
+        assert time.monotonic() < deadline, "a thread stayed"
+        time.sleep(0.01)
 
 
 def interrupted_loop():
@@ -217,29 +222,58 @@ def code_far_from_other_code():
         gaps.append(mmap.mmap(-1, 3 << 30, prot=0))
 
 
-def interrupted_start():
-    """Python looks for signals as a function starts, so each call is a place where Ctrl-C can land."""
+def _places_passed(number, interrupt_at=None):
+    """Python looks for signals as a function starts and after one in C returns, so Ctrl-C can land at each."""
+    places = {}
 
-    def calls_before_interrupt(number, allowed):
-        calls = count()
-
-        def profile(frame, event, _):
-            if event == "call" and next(calls) == allowed:
+    def profile(frame, event, called):
+        if event in ("call", "c_return"):
+            caller = frame.f_back
+            place = (frame.f_code.co_filename, frame.f_lineno, event, caller.f_code.co_filename, caller.f_lineno)
+            if place == interrupt_at:
                 raise KeyboardInterrupt
+            places[place] = None
 
-        with suppress(KeyboardInterrupt):
-            sys.setprofile(profile)
-            _start_and_run(number)
-        sys.setprofile(None)
-        return next(calls)
+    with suppress(KeyboardInterrupt):
+        sys.setprofile(profile)
+        _start_and_run(number)
+    sys.setprofile(None)
+    return list(places)
 
+
+def interrupted_start():
+    """Every place in code that handles locks or threads, and a sample of the others."""
     sys.unraisablehook = lambda _: None  # An interrupt in a finaliser is printed and dropped.
     _start_and_run(0)
-    total = calls_before_interrupt(1, -1)
-    for number, allowed in enumerate(range(0, total, total // 60), 2):
-        calls_before_interrupt(number, allowed)
+    places = _places_passed(1)
+    delicate = [place for place in places if re.search(r"/(thread\w*|forking|futures/\w+|ffi)\.py$", place[0])]
+    assert delicate, "no lock was met, so this would prove little"
+    for number, place in enumerate(delicate + places[:: len(places) // 40], 2):
+        _places_passed(number, place)
         with ThreadPoolExecutor(1) as other:  # A lock that stayed held would stop only another thread.
             other.submit(_start_and_run, number).result()
+
+
+def compile_after_the_main_thread():
+    """A script may start its server on a thread, and return."""
+
+    def server():
+        threading.main_thread().join()
+        _start_and_run(os.getpid() % 1000)
+
+    threading.Thread(target=server).start()
+
+
+def exit_while_others_compile():
+    def compile_for_good():
+        with suppress(RuntimeError):
+            for number in count():
+                _start_and_run(number)
+                started.set()
+
+    started = threading.Event()
+    threading.Thread(target=compile_for_good, daemon=True).start()
+    started.wait()
 
 
 def fork_during_a_run_with_state():

@@ -38,6 +38,8 @@ def assert_done(process):
         "interrupted_loop",
         "interrupted_requests",
         "exit_while_others_run",
+        "exit_while_others_compile",
+        "compile_after_the_main_thread",
         "sessions_come_and_go",
         "absurd_allocations",
     ],

@@ -82,7 +82,9 @@ from ferrule.runtime.system import allowed_processors
 before = set(os.listdir("/proc/self/task"))
 x = ferrule.parameter("x", "float32", [256, 256])
 ferrule.compile(ferrule.Graph([x], {{"y": x @ x}}), threads=2).run({{"x": floats(256, 256)}})
-(worker,) = set(os.listdir("/proc/self/task")) - before
+while len(started := set(os.listdir("/proc/self/task")) - before) > 1:  # The compiler's threads take a moment to go.
+    os.sched_yield()
+(worker,) = started
 found = allowed_processors(), os.sched_getaffinity(int(worker)), os.sched_getaffinity(0)
 print(json.dumps(list(map(sorted, found))))
 """

@@ -10,7 +10,11 @@ from support.paths import TESTS
 
 def start_python(*arguments, **environment):
     path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-    environment = os.environ | {"PYTHONPATH": path} | {key: str(value) for key, value in environment.items()}
+    environment = (
+        os.environ
+        | {"PYTHONPATH": path, "PYTHONFAULTHANDLER": "1"}
+        | {key: str(value) for key, value in environment.items()}
+    )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     return subprocess.Popen([sys.executable, *map(str, arguments)], env=environment, start_new_session=True, **pipes)
 
@@ -20,7 +24,8 @@ def finish(process, status=0):
     try:
         output, errors = process.communicate(timeout=300)
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)  # Its forked children too, which hold the pipes open.
+        # Its forked children too, which hold the pipes open. On this signal each prints where its threads stand.
+        os.killpg(process.pid, signal.SIGABRT)
         raise AssertionError(f"the process hung: {process.communicate()}") from None
     assert process.returncode == status, f"exit status {process.returncode}\n{output}\n{errors}"
     return output, errors

@@ -5,8 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -17,6 +16,7 @@ from ferrule.llvm.linker import link
 from ferrule.llvm.target import Target
 from ferrule.runtime.image import Image, LoadedImage
 from ferrule.runtime.system import unpinned, usable_cores
+from ferrule.threads import Workers, uninterrupted
 
 MOST_THREADS = 16
 
@@ -68,7 +68,7 @@ def object_code(text: str, target: Target) -> bytes:
 
 
 def assembly(text: str, target: Target) -> str:
-    return _machine(target).emit_assembly(_optimized(text, target))
+    return uninterrupted(lambda: _machine(target).emit_assembly(_optimized(text, target)))
 
 
 class Batch:
@@ -78,37 +78,39 @@ class Batch:
     """
 
     def __init__(self, target: Target) -> None:
-        self.target, self.threads = target, ThreadPoolExecutor(min(usable_cores(), MOST_THREADS), "ferrule-llvm")
+        self.target, self.workers = target, Workers(min(usable_cores(), MOST_THREADS), "ferrule-llvm")
         self.numbers: dict[str, int] = {}
-        self.objects: list[Future[bytes] | bytes] = []
+        self.codes: dict[str, bytes] = {}
+        self.unfinished = 0
 
     def __enter__(self) -> Batch:
         return self
 
     def __exit__(self, *_: Any) -> None:
-        self.threads.shutdown(cancel_futures=True)
+        self.workers.close()
 
     def add(self, text: str) -> int:
         """The number of a function among the image's entries. Its key hashes the IR, so a changed generator misses."""
         if text not in self.numbers:
-            self.numbers[text], key = len(self.objects), digest(f"{llvm.llvm_version_info} {self.target}", text)
+            self.numbers[text], key = len(self.numbers), digest(f"{llvm.llvm_version_info} {self.target}", text)
             if (code := read(OBJECTS, key)) is not None:
-                self.objects.append(code)
+                self.codes[text] = code
             else:
+                self.unfinished += 1
                 with unpinned():
-                    self.objects.append(self.threads.submit(self._compile, key, text))
+                    self.workers.submit(partial(self._compile, key, text))
         return self.numbers[text]
 
-    def _compile(self, key: str, text: str) -> bytes:
-        write(OBJECTS, key, code := object_code(text, self.target))
-        return code
+    def _compile(self, key: str, text: str) -> None:
+        self.codes[text] = object_code(text, self.target)
+        write(OBJECTS, key, self.codes[text])
 
     def image(self, progress: Callable[[int, int], None] = lambda done, total: None) -> Image:
-        codes: list[bytes] = []
-        for code in self.objects:
-            progress(len(codes), len(self.objects))
-            codes.append(code if isinstance(code, bytes) else code.result())
-        return link(codes)
+        while self.unfinished:
+            progress(len(self.numbers) - self.unfinished, len(self.numbers))
+            self.workers.wait_for_one()
+            self.unfinished -= 1
+        return link([self.codes[text] for text in self.numbers])
 
 
 def function(text: str, target: Target, arguments: int) -> Callable[..., int]:

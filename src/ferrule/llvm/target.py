@@ -9,6 +9,7 @@ from functools import cache
 
 from ferrule.errors import UnsupportedError
 from ferrule.llvm import arm_features
+from ferrule.threads import uninterrupted
 
 
 @dataclass(frozen=True)
@@ -66,13 +67,14 @@ def host_target() -> Target:
     import llvmlite.binding as llvm  # Here, since loading LLVM takes longer than a start from the cache.
 
     try:
-        features = llvm.get_host_cpu_features().flatten()
+        features: str = uninterrupted(llvm.get_host_cpu_features).flatten()
     except RuntimeError:  # LLVM cannot ask on every system; the processor's name then implies the features.
         features = ""
     # The linker reads only ELF. Apple's calling convention is Linux's for these functions, and Windows has its own.
     system = "pc-windows-elf" if sys.platform == "win32" else "unknown-linux-gnu"
-    family = llvm.get_process_triple().partition("-")[0].replace("arm64", "aarch64")
-    host = Target("generic", f"{family}-{system}", llvm.get_host_cpu_name(), features, 16, 16)
+    triple: str = uninterrupted(llvm.get_process_triple)
+    family = triple.partition("-")[0].replace("arm64", "aarch64")
+    host = Target("generic", f"{family}-{system}", uninterrupted(llvm.get_host_cpu_name), features, 16, 16)
     if host.is_arm:
         host = replace(host, features=arm_features.host_features())
     name = next((name for name in ("avx512", "avx2", "neon") if _can_run(host, name)), None)

@@ -26,6 +26,7 @@ from ferrule.ort.translation import translated
 from ferrule.ort.values import OrtValue, unwrapped
 from ferrule.runtime.executable import Trace
 from ferrule.runtime.values import on_host
+from ferrule.threads import uninterrupted
 
 if TYPE_CHECKING:
     from ferrule.ort.profiling import Profiler
@@ -173,7 +174,7 @@ class InferenceSession:
                 results, failure = [], str(error) or type(error).__name__
             callback(results, user_data, failure)
 
-        threading.Thread(target=work, args=(dict(input_feed),), name="ferrule-run-async").start()
+        uninterrupted(threading.Thread(target=work, args=(dict(input_feed),), name="ferrule-run-async").start)
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

@@ -18,6 +18,7 @@ from ferrule.c_library.targets import baseline
 from ferrule.llvm import jit
 from ferrule.llvm.module import Module
 from ferrule.llvm.target import Target
+from ferrule.threads import uninterrupted
 
 
 def object_file(name: str, tables: Tables, target: Target, features: list[str]) -> bytes:
@@ -37,4 +38,4 @@ def object_file(name: str, tables: Tables, target: Target, features: list[str]) 
     context = Context(name, tables, module)
     for emit in (emit_tensors, emit_threads, emit_weights, emit_state, emit_running, emit_lifetime):
         emit(context)
-    return jit.object_code(module.text(), module.target)
+    return uninterrupted(jit.object_code, module.text(), module.target)

@@ -1,4 +1,4 @@
-"""LLVM IR to PTX. Callers hold the compiler's lock."""
+"""LLVM IR to PTX."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import llvmlite.binding as llvm
 
 from ferrule.backends.gpu.target import GpuTarget
 from ferrule.cache import OBJECTS, digest, read, write
+from ferrule.threads import uninterrupted
 from ferrule.version import __version__
 
 LEAST_CAPABILITY = (7, 5)
@@ -51,5 +52,5 @@ def _translated(text: str, target: GpuTarget) -> bytes:
 def assembly(text: str, target: GpuTarget) -> bytes:
     key = digest(f"{__version__} {llvm.llvm_version_info} {target}", text)
     if (code := read(OBJECTS, key)) is None:
-        write(OBJECTS, key, code := _translated(text, target))
+        write(OBJECTS, key, code := uninterrupted(_translated, text, target))
     return code
