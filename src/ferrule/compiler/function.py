@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -45,6 +44,8 @@ class Compiler:
     cache_hits: int = 0
     parts: int = 0
     host_ops: dict[str, None] = field(default_factory=dict)
+    # Every executable draws a node's keys from the first that had it, so that a seed's sequence never starts again.
+    random_keys: dict[tuple[Any, ...], HostFunction] = field(default_factory=dict)
 
     def log(self, level: int, message: str) -> None:
         log(self.log_level, level, message)
@@ -64,8 +65,6 @@ class Function:
         self.executables: list[Executable] = []
         self.count = 0
         self.reason = "it is compiled when a run first reaches it"
-        # Every executable draws from the first one's random keys, so that a seed's sequence never starts again.
-        self.random_keys: dict[tuple[str, int], HostFunction] = {}
         # Only those who need another executable take it.
         self.lock = threading.Lock()
 
@@ -152,23 +151,17 @@ class Function:
         elif self.count < MAX_EXECUTABLES:
             compiler.artifacts[self.name, self.count] = artifact
         if artifact.graphs:
-            from ferrule.compiler.host import host_function
+            from ferrule.compiler.host import host_functions
 
-            seen = Counter[str]()
-            for number, graph in enumerate(artifact.graphs):
-                call = host_function(graph, partial(self._inner, f"{artifact.name} {number}"), executable.inner)
-                if graph.label.startswith("RandomKey"):
-                    seen[graph.label] += 1
-                    call = self.random_keys.setdefault((graph.label, seen[graph.label]), call)
-                executable.host_functions.append(call)
-                if graph.kind == "numpy":
-                    compiler.host_ops[graph.label] = None
+            make = partial(self._inner, artifact.name)
+            executable.host_functions = host_functions(artifact.graphs, make, executable.inner, compiler.random_keys)
+            compiler.host_ops |= {graph.label: None for graph in artifact.graphs if graph.kind == "numpy"}
         # The first is kept for good: it is the one for the usual inputs.
         self.executables = [*self.executables[:1], *self.executables[1:][2 - MAX_EXECUTABLES :], executable]
         self.count += 1
 
-    def _inner(self, name: str, graph: Any, number: int) -> Function:
-        return Function(self.compiler, Source.of(graph, self.source.key), f"{name} {number}")
+    def _inner(self, name: str, call: int, graph: Any, number: int) -> Function:
+        return Function(self.compiler, Source.of(graph, self.source.key), f"{name} {call} {number}")
 
     def all_executables(self) -> list[Executable]:
         """Its own, and those of the functions that they call."""

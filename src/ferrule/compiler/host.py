@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ferrule.backends.reference import interpret
@@ -12,6 +14,7 @@ from ferrule.ir import Graph, TensorType
 from ferrule.ir.types import SHORT_FLOATS
 from ferrule.ops.indexing import Gather
 from ferrule.ops.opaque import Control, Host
+from ferrule.ops.random import Keys
 from ferrule.ops.sources import Constant
 from ferrule.runtime.artifact import HostGraph
 from ferrule.runtime.executable import HostFunction, StopTest, Trace
@@ -52,9 +55,28 @@ def _direct(graph: Graph) -> HostFunction | None:
     return call if op.pure else None
 
 
-def host_function(call: HostGraph, make: Callable[[Graph, int], Function], made: list[Function]) -> HostFunction:
-    """The functions that it needs come from `make`, and are added to `made`."""
-    graph = open_native(call.graph).graph() if isinstance(call.graph, bytes) else call.graph
+def host_functions(
+    calls: Sequence[HostGraph],
+    make: Callable[[int, Graph, int], Function],
+    made: list[Function],
+    random_keys: dict[tuple[Any, ...], HostFunction],
+) -> list[HostFunction]:
+    """The functions that they need come from `make`, given a call's number, and are added to `made`."""
+    functions, seen = [], Counter[Any]()
+    for number, call in enumerate(calls):
+        graph = open_native(call.graph).graph() if isinstance(call.graph, bytes) else call.graph
+        function = _host_function(call, graph, partial(make, number), made)
+        op = graph.output_values[0].op if graph.output_values else None
+        if call.kind == "source" and isinstance(op, Host) and isinstance(op.function, Keys):
+            seen[identity := (call.label, op.function.seed)] += 1
+            function = random_keys.setdefault((*identity, seen[identity]), function)
+        functions.append(function)
+    return functions
+
+
+def _host_function(
+    call: HostGraph, graph: Graph, make: Callable[[Graph, int], Function], made: list[Function]
+) -> HostFunction:
     if call.kind in ("numpy", "source"):
         return _direct(graph) or (lambda arguments, should_stop, trace: interpret(graph, arguments))
     if call.kind == "late":

@@ -14,7 +14,7 @@ from ferrule.ir.conditions import all_of, at_least
 from ferrule.ir.sizes import ceil_divide, fixed, larger, smaller
 from ferrule.ir.types import BOOL, STRING
 from ferrule.ops.checks import common_dtype, common_size, require, require_natural
-from ferrule.ops.composite import Composite
+from ferrule.ops.composite import Composite, traced
 from ferrule.ops.movement import (
     concat,
     full,
@@ -29,7 +29,7 @@ from ferrule.ops.movement import (
 )
 from ferrule.ops.products import exact_product
 from ferrule.ops.reduction import UFUNCS, accurate, neutral
-from ferrule.ops.sources import as_ints
+from ferrule.ops.sources import Constant, as_ints
 
 
 @dataclass(frozen=True)
@@ -139,6 +139,8 @@ class ConvTranspose(Windowed, Composite):
         # interleaving those gives the result. No inserted zero is multiplied, since that would spread a NaN.
         shape = self.infer(TensorType(x.dtype, x.shape), TensorType(x.dtype, weights.shape)).shape
         rank, groups, width = x.rank - 2, self.groups, weights.shape[1]
+        if isinstance(weights.op, Constant) and _spoils_padding(weights.op.value):
+            return self._tap_by_tap(x, weights)
         if set(self.strides) == {1}:
             return self._with_unit_strides(x, weights)
         runs = list(map(_phase_runs, map(fixed, weights.shape[2:]), self.strides, self.dilations))
@@ -173,6 +175,21 @@ class ConvTranspose(Windowed, Composite):
         after = [want + low - have for want, low, have in zip(shape[2:], self.before, whole, strict=True)]
         return pad(result, (0, 0, *(-low for low in self.before)), (0, 0, *after))
 
+    def evaluate(self, *arrays: Array) -> Array:
+        define = self._tap_by_tap if _spoils_padding(arrays[1]) else self.decompose
+        return traced(lambda x, weights: [define(x, weights)], arrays)(*arrays)[0]
+
+    def _tap_by_tap(self, x: Output, weights: Output) -> Output:
+        """Slower, but it pads no input. A weight that is not finite would turn those zeros into NaN."""
+        window, none, parts = list(map(fixed, weights.shape[2:])), (0,) * (x.rank - 2), []
+        for tap in np.ndindex(*window):
+            one = weights[(slice(None), slice(None), *(slice(at, at + 1) for at in tap))]
+            part = ConvTranspose(self.strides, self.dilations, none, none, self.groups)(x, one)
+            before = [at * gap for at, gap in zip(tap, self.dilations, strict=True)]
+            after = [(size - 1 - at) * gap for size, at, gap in zip(window, tap, self.dilations, strict=True)]
+            parts.append(pad(part, (0, 0, *before), (0, 0, *after)))
+        return pad(sum(parts[1:], parts[0]), *((0, 0, *(-n for n in crops)) for crops in (self.before, self.after)))
+
     def _with_unit_strides(self, x: Output, weights: Output) -> Output:
         """A convolution with the weights turned round, padded only as far as the result is kept."""
         (inputs, width, *window), groups = weights.shape, self.groups
@@ -185,6 +202,10 @@ class ConvTranspose(Windowed, Composite):
         before, after = ([larger(size, 0) for size in border] for border in borders)
         result = conv(x, weights, dilations=self.dilations, before=before, after=after, groups=groups)
         return pad(result, *((0, 0, *(smaller(size, 0) for size in border)) for border in borders))
+
+
+def _spoils_padding(weights: Array) -> bool:
+    return set(weights.shape[2:]) != {1} and not np.isfinite(weights).all()
 
 
 def _interleave(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:

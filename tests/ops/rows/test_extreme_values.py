@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from support.comparing import OTHER_TARGETS, compile_for
+from support.onnx_ops.samples import DEVICES
 from support.random_graphs import SEEDS, Grower
 
 import ferrule
@@ -48,9 +49,12 @@ def test_random_graphs(seed, monkeypatch):
         clean = reference.run(feeds)
         for poison in [np.nan, grower.pick(POISONS[1:])]:
             spoilt = {name: array.copy() for name, array in feeds.items()}
-            spoilt["a"].flat[grower.rng.integers(spoilt["a"].size)] = poison
-            found = program.run(spoilt)
-            for name, wanted in reference.run(spoilt).items():
+            spoilt["a"].flat[place := grower.rng.integers(spoilt["a"].size)] = poison
+            found, results = program.run(spoilt), reference.run(spoilt)
+            # The reference may overflow and so lose a filler. A smaller one shows which results depend on it.
+            spoilt["a"].flat[place] = poison * (1e-8 if abs(poison) > 1e30 else 1)
+            for name, milder in reference.run(spoilt).items():
+                wanted = np.where(results[name] == clean[name], milder, results[name])
                 wrong = faults(found[name], wanted, clean[name], poison)
                 assert not len(wrong), f"{poison} spoils {name} at {wrong[:3].tolist()} for {sizes}\n{graph}"
 
@@ -89,3 +93,20 @@ def test_a_hidden_key_stays_hidden(poison, device):
     wanted = ferrule.compile(graph, "reference").run(feeds)["y"]
     feeds["k"][:, 30] = poison
     np.testing.assert_allclose(ferrule.compile(graph, device).run(feeds)["y"][:, :30], wanted[:, :30], 1e-4, 1e-5)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("stride", "gap", "crop", "groups"), [(1, 1, 0, 1), (2, 1, 1, 1), (3, 2, -1, 2)])
+def test_a_weight_of_a_transposed_convolution_reaches_only_its_own_results(stride, gap, crop, groups, device):
+    rng = np.random.default_rng(0)
+    x, weights = rng.standard_normal((2, 4, 5, 6), np.float32), rng.standard_normal((4, 3, 3, 4), np.float32)
+    weights[0, 0, 0, 0], weights[3, 1, 2, 1] = np.nan, np.inf
+    wanted = np.zeros((2, 3 * groups, 4 * stride + 2 * gap + 1, 5 * stride + 3 * gap + 1))
+    for channel, out, row, column in np.ndindex(weights.shape):
+        places = wanted[:, channel * groups // 4 * 3 + out, row * gap :: stride, column * gap :: stride]
+        places[:, :5, :6] += x[:, channel] * weights[channel, out, row, column]
+    wanted = wanted[..., 1:, 1:] if crop > 0 else np.pad(wanted, [(0, 0), (0, 0), (-crop, 0), (-crop, 0)])
+    given = ferrule.parameter("x", np.float32, ["n", 4, "m", 6])
+    y = ops.conv_transpose(given, ops.constant(weights), strides=stride, dilations=gap, before=crop, groups=groups)
+    found = ferrule.compile(ferrule.Graph([given], {"y": y}), device).run({"x": x})["y"]
+    np.testing.assert_allclose(found, wanted, 1e-5, 1e-5)

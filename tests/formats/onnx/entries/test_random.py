@@ -3,6 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
+from onnx import parser
 from support.onnx_ops.samples import DEVICES, Sample
 
 import ferrule
@@ -83,3 +84,20 @@ def test_a_seeded_sequence_goes_on_when_the_rank_is_learnt_late(device, tmp_path
 def test_two_nodes_draw_different_numbers(device):
     graph = Graph([], {name: uniform([16], np.float32) for name in "ab"})
     assert not np.isin(*ferrule.compile(graph, device).run({}).values()).any()
+
+
+def test_a_seeded_sequence_goes_on_inside_a_loop_that_python_drives(device, tmp_path):
+    model = parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+        g (float[] x, int64 trips) => (float[] y) {
+            flat = Flatten<axis = 0>(x)
+            y = Loop(trips, , flat) <body = b (int64 i, bool c, float[] old) => (bool go, float[] new) {
+                go = Identity(c)
+                drawn = RandomUniform<shape = [1, 2], seed = 3.0>()
+                new = Concat<axis = 1>(old, drawn)
+            }>
+        }""")
+    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    for _ in range(2):
+        program = ferrule.compile(ferrule.load(path), device)
+        feeds = [{"x": np.zeros(shape, np.float32), "trips": np.array(3)} for shape in (1, (1, 1), 1)]
+        assert len(np.unique([program.run(each)["y"][0, 1:] for each in feeds])) == 18
