@@ -84,3 +84,12 @@ def test_a_kernel_that_works_in_place_takes_no_epilogue():
     view = temporary(X.dtype, X.shape)
     steps = [Step(InPlaceKernel(Store.plain(view))), Step(negating(view))]
     assert fuse_epilogues(steps) == steps
+
+
+@pytest.mark.parametrize(("width", "steps"), [(32, 2), (2, 3)])
+def test_long_rows_of_a_constant_are_looked_up_where_they_are_read(width, steps):
+    def build(x, positions):
+        rows = ops.take(ops.constant(np.float64(floats(9, width))), positions)
+        return x * rows, x - rows
+
+    assert len(lowered(build, np.float64(floats(3, 4, width)), np.array([8, 0, -1, 3]))) == steps

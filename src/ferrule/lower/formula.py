@@ -147,6 +147,14 @@ class Formula:
     def computes(self) -> bool:
         return any(isinstance(term, Apply) for term in self.terms)
 
+    @property
+    def looks_up_rows(self) -> bool:
+        """Whether it only loads whole rows of a constant, which costs about what loading a copy of them would."""
+        if self.computes or not self.shape or not isinstance(last := self.terms[-1], Load):
+            return False
+        is_constant = isinstance(last.source, Address) and last.source.buffer.kind == "constant"
+        return is_constant and last.strides[-1] == 1 and all(load.strides[-1] == 0 for load in self.loads[:-1])
+
     def as_view(self) -> View | None:
         """The memory that it reads, if it is only a strided load."""
         load = self.terms[-1]

@@ -124,7 +124,8 @@ class Lowering:
             for value, formula in zip(node.outputs, formulas, strict=True):
                 if formula is None:
                     continue
-                if len(formula.unwidened().terms) > (1 if value in shared else MAX_TERMS):
+                is_reread = value in shared and not (formula.looks_up_rows and hint(formula.shape[-1]) >= SHORTEST_RUN)
+                if len(formula.unwidened().terms) > (1 if is_reread else MAX_TERMS):
                     formula = Formula.of(self.stored(formula))
                 self.formulas[value] = formula
                 # What has been stored on the way is some step's work already.
