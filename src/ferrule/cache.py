@@ -16,7 +16,7 @@ from blake3 import blake3
 from ferrule.errors import UnsupportedError
 from ferrule.files import atomic_write
 from ferrule.forking import no_fork
-from ferrule.threads import uninterrupted
+from ferrule.threads import start_thread
 
 # The two shelves: machine code, and everything that is kept for whole models.
 OBJECTS, MODELS = "objects", "models"
@@ -148,7 +148,7 @@ def write_later(key: str, work: Callable[[], None]) -> None:
 
     thread = threading.Thread(target=run, name="ferrule-cache", daemon=False)
     try:
-        uninterrupted(thread.start)
+        start_thread(thread)
     except RuntimeError:  # The interpreter is ending, or the system allows no more threads.
         return
     for old in [old for old, other in list(_writers.items()) if not other.is_alive()]:

@@ -2,7 +2,7 @@
 
 `threading.Condition` takes and gives back its lock inside Python methods, and Ctrl-C can land between the two. The lock
 then stays held. Events, futures and `Thread.start` are built on it, and llvmlite's lock is written the same way. So the
-main thread uses only `Lock`, `RLock` and `SimpleQueue`, which are written in C, and leaves the rest to `uninterrupted`.
+main thread uses only `Lock`, `RLock` and `SimpleQueue`, which are written in C, and leaves the rest to other threads.
 """
 
 from __future__ import annotations
@@ -22,31 +22,40 @@ IDLE_SECONDS = 0.5
 _is_ending = False
 
 
-def uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Call a function off the main thread, the only one that handles signals. Ctrl-C ends only the wait."""
-    if threading.get_ident() != threading.main_thread().ident:
-        return function(*arguments)
+def _is_main() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _waited_for(launch: Callable[[Callable[[], None]], object], function: Callable[[], Result]) -> Result:
+    """What `function` returns or raises on the thread that `launch` gives it."""
     outcome: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
     def call() -> None:
         try:
-            outcome.put((function(*arguments), None))
+            outcome.put((function(), None))
         except BaseException as error:
             outcome.put((None, error))
 
-    def start() -> None:
-        try:
-            thread.start()
-        except RuntimeError as error:
-            outcome.put((None, error))
-
-    # A bare thread starts this one. If it made the call itself, it could stay among `threading.enumerate()` for good.
-    thread = threading.Thread(target=call, name="ferrule-call")
-    _thread.start_new_thread(start, ())
+    launch(call)
     result, error = outcome.get()
     if error is not None:
         raise error
     return result
+
+
+def start_thread(thread: threading.Thread) -> None:
+    """`thread.start()`, which the main thread leaves to a bare one."""
+    return _waited_for(lambda call: _thread.start_new_thread(call, ()), thread.start) if _is_main() else thread.start()
+
+
+def uninterrupted(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Call a function off the main thread, the only one that handles signals. Ctrl-C ends only the wait."""
+    if not _is_main():
+        return function(*arguments)
+    # A bare thread that ran just any code could stay among `threading.enumerate()` for good.
+    return _waited_for(
+        lambda call: start_thread(threading.Thread(target=call, name="ferrule-call")), lambda: function(*arguments)
+    )
 
 
 class _Worker(threading.Thread):
@@ -84,7 +93,7 @@ class Workers:
                 return
             self.running += 1
         thread = _Worker(target=self._work, name=self.name, daemon=False)
-        uninterrupted(thread.start)
+        start_thread(thread)
         self.threads.append(thread)
 
     def wait_for_one(self) -> None:

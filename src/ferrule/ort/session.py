@@ -26,7 +26,7 @@ from ferrule.ort.translation import translated
 from ferrule.ort.values import OrtValue, unwrapped
 from ferrule.runtime.executable import Trace
 from ferrule.runtime.values import on_host
-from ferrule.threads import uninterrupted
+from ferrule.threads import start_thread
 
 if TYPE_CHECKING:
     from ferrule.ort.profiling import Profiler
@@ -174,7 +174,7 @@ class InferenceSession:
                 results, failure = [], str(error) or type(error).__name__
             callback(results, user_data, failure)
 
-        uninterrupted(threading.Thread(target=work, args=(dict(input_feed),), name="ferrule-run-async").start)
+        start_thread(threading.Thread(target=work, args=(dict(input_feed),), name="ferrule-run-async"))
 
     def io_binding(self) -> IOBinding:
         return IOBinding(self)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ferrule.cache import MODELS, digest, open_entry, read_through, remove, write_entry
 from ferrule.runtime.system import HUGE_PAGE, allocate, unpinned, usable_cores
-from ferrule.threads import uninterrupted
+from ferrule.threads import start_thread
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -105,7 +105,7 @@ def stored_weights(wanted: Sequence[tuple[str, int]]) -> list[Weight]:
     helpers = [threading.Thread(target=read_all, name="ferrule-reader") for _ in range(count)]
     with unpinned():
         for helper in helpers:
-            uninterrupted(helper.start)
+            start_thread(helper)
     read_all()
     for helper in helpers:
         helper.join()
