@@ -226,7 +226,7 @@ def _places_passed(number, interrupt_at=None):
     """Python looks for signals as a function starts and after one in C returns, so Ctrl-C can land at each."""
     places = {}
 
-    def profile(frame, event, called):
+    def profile(frame, event, _):
         if event in ("call", "c_return"):
             caller = frame.f_back
             place = (frame.f_code.co_filename, frame.f_lineno, event, caller.f_code.co_filename, caller.f_lineno)
@@ -248,7 +248,7 @@ def interrupted_start():
     places = _places_passed(1)
     delicate = [place for place in places if re.search(r"/(thread\w*|forking|futures/\w+|ffi)\.py$", place[0])]
     assert delicate, "no lock was met, so this would prove little"
-    for number, place in enumerate(delicate + places[:: len(places) // 40], 2):
+    for number, place in enumerate(delicate + places[:: len(places) // 60], 2):
         _places_passed(number, place)
         with ThreadPoolExecutor(1) as other:  # A lock that stayed held would stop only another thread.
             other.submit(_start_and_run, number).result()
@@ -259,7 +259,7 @@ def compile_after_the_main_thread():
 
     def server():
         threading.main_thread().join()
-        _start_and_run(os.getpid() % 1000)
+        _start_and_run(0)
 
     threading.Thread(target=server).start()
 

@@ -44,8 +44,9 @@ def assert_done(process):
         "absurd_allocations",
     ],
 )
-def test_scenario(name):
-    assert_done(start(name))
+def test_scenario(name, tmp_path):
+    """On an empty cache, since kernels that an earlier test left would spare a scenario the compiler."""
+    assert_done(start(name, FERRULE_CACHE_DIR=tmp_path))
 
 
 def cached_files(folder):
