@@ -14,7 +14,7 @@ from ferrule.ir import Graph, TensorType
 from ferrule.ir.types import SHORT_FLOATS
 from ferrule.ops.indexing import Gather
 from ferrule.ops.opaque import Control, Host
-from ferrule.ops.random import Keys
+from ferrule.ops.random import keys_of
 from ferrule.ops.sources import Constant
 from ferrule.runtime.artifact import HostGraph
 from ferrule.runtime.executable import HostFunction, StopTest, Trace
@@ -66,9 +66,8 @@ def host_functions(
     for number, call in enumerate(calls):
         graph = open_native(call.graph).graph() if isinstance(call.graph, bytes) else call.graph
         function = _host_function(call, graph, partial(make, number), made)
-        op = graph.output_values[0].op if graph.output_values else None
-        if call.kind == "source" and isinstance(op, Host) and isinstance(op.function, Keys):
-            seen[identity := (call.label, op.function.seed)] += 1
+        if call.kind == "source" and (keys := keys_of(graph.output_values[0])):
+            seen[identity := (call.label, keys.seed)] += 1
             function = random_keys.setdefault((*identity, seen[identity]), function)
         functions.append(function)
     return functions

@@ -18,7 +18,7 @@ from ferrule.ir.types import FLOAT32, FLOAT64, INT32, INT64
 from ferrule.ops.checks import require_float
 from ferrule.ops.elementwise import cast, cos, log, shift_right, sqrt
 from ferrule.ops.movement import reshape
-from ferrule.ops.opaque import ImpureHost
+from ferrule.ops.opaque import Host, ImpureHost
 from ferrule.ops.sources import iota
 
 # None, a number, or a key that was made earlier.
@@ -62,6 +62,11 @@ def random_key(seed: Seed) -> Output:
     if isinstance(seed, Output):
         return seed
     return ImpureHost((TensorType(UINT64, ()),), "RandomKey", Keys(seed))()
+
+
+def keys_of(value: Output) -> Keys | None:
+    """What draws this value, if `random_key` made it."""
+    return op.function if isinstance(op := value.op, Host) and isinstance(op.function, Keys) else None
 
 
 def _bits(key: Output, counters: Output) -> Output:

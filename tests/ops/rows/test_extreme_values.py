@@ -51,10 +51,12 @@ def test_random_graphs(seed, monkeypatch):
             spoilt = {name: array.copy() for name, array in feeds.items()}
             spoilt["a"].flat[place := grower.rng.integers(spoilt["a"].size)] = poison
             found, results = program.run(spoilt), reference.run(spoilt)
-            # The reference may overflow and so lose a filler. A smaller one shows which results depend on it.
-            spoilt["a"].flat[place] = poison * (1e-8 if abs(poison) > 1e30 else 1)
-            for name, milder in reference.run(spoilt).items():
-                wanted = np.where(results[name] == clean[name], milder, results[name])
+            if 1e30 < abs(poison) < np.inf:
+                # The reference may overflow and so lose this filler. A smaller one shows which results depend on it.
+                spoilt["a"].flat[place] = poison * 1e-8
+                milder = reference.run(spoilt)
+                results = {name: np.where(x == clean[name], milder[name], x) for name, x in results.items()}
+            for name, wanted in results.items():
                 wrong = faults(found[name], wanted, clean[name], poison)
                 assert not len(wrong), f"{poison} spoils {name} at {wrong[:3].tolist()} for {sizes}\n{graph}"
 

@@ -3,7 +3,7 @@ import pickle
 
 import numpy as np
 import pytest
-from onnx import parser
+from support.models import model_bytes
 from support.onnx_ops.samples import DEVICES, Sample
 
 import ferrule
@@ -87,7 +87,7 @@ def test_two_nodes_draw_different_numbers(device):
 
 
 def test_a_seeded_sequence_goes_on_inside_a_loop_that_python_drives(device, tmp_path):
-    model = parser.parse_model("""<ir_version: 8, opset_import: ["": 18]>
+    model = model_bytes("""
         g (float[] x, int64 trips) => (float[] y) {
             flat = Flatten<axis = 0>(x)
             y = Loop(trips, , flat) <body = b (int64 i, bool c, float[] old) => (bool go, float[] new) {
@@ -96,7 +96,7 @@ def test_a_seeded_sequence_goes_on_inside_a_loop_that_python_drives(device, tmp_
                 new = Concat<axis = 1>(old, drawn)
             }>
         }""")
-    (path := tmp_path / "model.onnx").write_bytes(model.SerializeToString())
+    (path := tmp_path / "model.onnx").write_bytes(model)
     for _ in range(2):
         program = ferrule.compile(ferrule.load(path), device)
         feeds = [{"x": np.zeros(shape, np.float32), "trips": np.array(3)} for shape in (1, (1, 1), 1)]

@@ -26,7 +26,7 @@ from ferrule.ops.builders.resampling import Resampling
 from ferrule.ops.elementwise import Elementwise
 from ferrule.ops.host_ops import as_partial
 from ferrule.ops.opaque import Deferred, Host, If, ImpureHost, Loop
-from ferrule.ops.random import UINT64, Keys
+from ferrule.ops.random import UINT64, Keys, keys_of
 
 ML_DOMAIN, ML_OPSET = "ai.onnx.ml", 4
 # Each takes the scope, and then what the function itself takes.
@@ -88,7 +88,7 @@ def _count_up(scope: Scope, count: Output) -> str:
 
 @_function("dropout")
 def _dropout(scope: Scope, x: Output, key: Output, training: Output, ratio: Output) -> list[str]:
-    seed = getattr(getattr(key.op, "function", None), "seed", None)
+    seed = keys.seed if (keys := keys_of(key)) else None
     return scope.emit_many("Dropout", 2, x, ratio, training, seed=None if seed is None else int(seed))
 
 
